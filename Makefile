@@ -1,0 +1,60 @@
+# make            build the server and its tools into build/
+# make run        serve on 127.0.0.1:11211
+# make test       build and run the tests
+# make SANITIZE=address (or thread, or fuzzer) builds into build/address (and so on).
+# The other targets live beside their subjects, in the *.mk files included at the end.
+
+SANITIZE ?=
+BUILD ?= build$(if $(SANITIZE),/$(SANITIZE))
+CLANG ?= clang
+BPFTOOL ?= $(firstword $(wildcard /usr/lib/linux-tools/*/bpftool /usr/sbin/bpftool) bpftool)
+
+SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZE_thread := -fsanitize=thread
+SANITIZE_fuzzer := $(SANITIZE_address) -fsanitize=fuzzer-no-link
+ifeq ($(SANITIZE),)
+CFLAGS ?= -O2 -g -flto=auto
+AR := $(if $(findstring clang,$(CC)),llvm-ar,gcc-ar)
+else
+CC := $(CLANG)
+CFLAGS ?= -O1 -g -fno-omit-frame-pointer
+endif
+
+PACKAGES := libbpf libxdp liburing hwloc libcap libmnl libmicrohttpd zlib
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(if $(WERROR),-Werror)
+INCLUDES := -D_GNU_SOURCE -Iinclude -Iuserspace -Itools -isystem $(BUILD)/generated
+COMPILE = $(CC) -std=gnu11 -pthread $(INCLUDES) $(WARNINGS) $(SANITIZE_$(SANITIZE)) $(CPPFLAGS) $(CFLAGS)
+LIBS = -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -lm
+LINK = @echo "  LD  $@" && $(COMPILE) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS)
+
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+# Everything but main(), so that a test or a tool links only the modules it uses.
+LIBRARY := $(BUILD)/libkeysteer.a
+
+.PHONY: all clean FORCE
+.SECONDARY:
+.DELETE_ON_ERROR:
+all: $(BUILD)/keysteerd
+
+$(BUILD)/keysteerd: $(call objects,userspace/main.c) $(LIBRARY)
+	$(LINK)
+
+$(LIBRARY): $(call objects,$(wildcard userspace/*/*.c))
+	@rm -f $@
+	@$(AR) rcs $@ $^
+
+$(BUILD)/obj/%.o: %.c $(BUILD)/flags
+	@mkdir -p $(@D)
+	@echo "  CC  $<"
+	@$(COMPILE) -MD -MP -c $< -o $@
+
+# Rewritten only when the flags change, which then rebuilds everything.
+$(BUILD)/flags: FORCE
+	@mkdir -p $(@D)
+	@echo '$(COMPILE)' | cmp -s - $@ || echo '$(COMPILE)' >$@
+
+clean:
+	rm -rf build
+
+include $(wildcard bpf/*.mk tools/*.mk tools/*/*.mk tests/*.mk tests/*/*.mk)
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,50 @@
+/* Small things that every module uses. */
+#pragma once
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define KEYSTEER_VERSION "0.1.0"
+/* What clients are told. libmemcached needs memcached's three numbers first, and no space. */
+#define KEYSTEER_PROTOCOL_VERSION "1.6.45-keysteer-" KEYSTEER_VERSION
+
+#define CACHE_LINE_BYTES 64
+#define CACHE_ALIGNED __attribute__((aligned(CACHE_LINE_BYTES)))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define ARRAY_LENGTH(array) (sizeof(array) / sizeof((array)[0]))
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+
+#define NS_PER_US UINT64_C(1000)
+#define NS_PER_MS UINT64_C(1000000)
+#define NS_PER_S UINT64_C(1000000000)
+
+/* For values that publish nothing else: gauges, hints and counters. */
+#define LOAD_RELAXED(pointer) atomic_load_explicit(pointer, memory_order_relaxed)
+#define STORE_RELAXED(pointer, value) atomic_store_explicit(pointer, value, memory_order_relaxed)
+
+/* One thread writes a counter and any may read it, so adding needs no locked instruction. */
+typedef _Atomic uint64_t counter_t;
+
+static inline void counter_add(counter_t *counter, uint64_t amount)
+{
+    STORE_RELAXED(counter, LOAD_RELAXED(counter) + amount);
+}
+
+static inline uint64_t min_u64(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t max_u64(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+/* Zeroed and aligned to a cache line; free() releases it. Both end the process when the heap is
+ * exhausted: every caller's use is bounded, so that means the host is out of memory. */
+void *allocate_zeroed(size_t count, size_t bytes_each) __attribute__((returns_nonnull));
+void *reallocate(void *memory, size_t bytes) __attribute__((returns_nonnull));
+
+uint64_t monotonic_ns(void);

@@ -1,0 +1,29 @@
+#include "base/buffer.h"
+
+#include <stdlib.h>
+
+#define FIRST_CAPACITY_BYTES 512
+
+void buffer_grow(struct buffer *buffer, size_t extra_bytes)
+{
+    size_t length = buffer_length(buffer);
+    size_t capacity = max_u64(buffer->capacity, FIRST_CAPACITY_BYTES);
+
+    if (buffer->start > 0) {
+        memmove(buffer->memory, buffer_bytes(buffer), length);
+        buffer->start = 0;
+        buffer->end = length;
+    }
+    while (capacity <= length + extra_bytes)
+        capacity *= 2;
+    if (capacity != buffer->capacity) {
+        buffer->memory = reallocate(buffer->memory, capacity);
+        buffer->capacity = capacity;
+    }
+}
+
+void buffer_free(struct buffer *buffer)
+{
+    free(buffer->memory);
+    *buffer = (struct buffer){0};
+}

@@ -1,0 +1,48 @@
+#include "base/log.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/base.h"
+
+#define MESSAGE_BYTES 1024
+
+static _Atomic unsigned current_verbosity;
+
+void log_set_verbosity(unsigned verbosity)
+{
+    STORE_RELAXED(&current_verbosity, verbosity);
+}
+
+unsigned log_verbosity(void)
+{
+    return LOAD_RELAXED(&current_verbosity);
+}
+
+void log_line(enum log_level level, const char *prefix, const char *format, ...)
+{
+    if (level > log_verbosity())
+        return;
+
+    int saved_errno = errno;
+    char message[MESSAGE_BYTES];
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(message, sizeof(message), format, arguments);
+    va_end(arguments);
+
+    char line[4 * MESSAGE_BYTES + 128];
+    int length = sprintf(line, "%.64s: %.32s", program_invocation_short_name, prefix);
+
+    for (const unsigned char *byte = (unsigned char *)message; *byte; byte++)
+        length += sprintf(line + length, *byte < ' ' || *byte > '~' ? "\\x%02x" : "%c", *byte);
+    line[length++] = '\n';
+
+    /* One write, so that threads do not interleave. A failed log has nowhere to be reported. */
+    ssize_t ignored = write(STDERR_FILENO, line, length);
+    (void)ignored;
+    errno = saved_errno;
+}

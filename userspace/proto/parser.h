@@ -1,0 +1,46 @@
+/* Bytes in, commands out. One parser per connection or datagram; it does no I/O. */
+#pragma once
+#include "proto/command.h"
+
+/* A longer value on a stream becomes an upload, so that input buffers stay small. */
+#define PARSER_INLINE_VALUE_BYTES 16384
+
+enum protocol {
+    PROTOCOL_AUTO,
+    PROTOCOL_TEXT, /* with meta */
+    PROTOCOL_BINARY,
+};
+
+enum login {
+    LOGIN_NONE,
+    LOGIN_TEXT, /* -Y */
+    LOGIN_SASL, /* -S */
+};
+
+struct parser_config {
+    enum protocol protocol; /* -B */
+    enum login login;
+    uint32_t item_max_bytes; /* -I */
+};
+
+struct parser {
+    const struct parser_config *config;
+    bool datagram;
+};
+
+void parser_init(struct parser *parser, const struct parser_config *config, bool datagram);
+
+/* Parses up to `capacity` commands, and returns the bytes used. The rest must be offered again,
+ * with more behind it; that rest is never much above PARSER_INLINE_VALUE_BYTES once no command
+ * comes out. Used input may be rewritten in place. Stops after a barrier or a scan. An upload comes
+ * out only alone, with just its header used, and never from a datagram. */
+size_t parser_run(struct parser *parser, char *input, size_t length, struct command *commands,
+                  unsigned capacity, unsigned *count);
+
+/* True unless part of a request has been used and the rest is still to come. */
+bool parser_at_boundary(const struct parser *parser);
+
+/* The bytes that follow an upload's value: 2 in text, 0 in binary. */
+unsigned parser_upload_trailer_bytes(const struct command *command);
+/* Checks those bytes. If they are wrong, the command becomes an error reply. */
+void parser_finish_upload(struct command *command, const char *trailer);

@@ -1,0 +1,45 @@
+/* Steering for TCP: each connection's slot, with its lease and mark, and each worker's bells.
+ * Nothing here needs privileges. docs/architecture.md has the protocol. */
+#pragma once
+#include "steer/steer.h"
+
+/* How far the hooks have seen a connection's stream, and who should read it. */
+struct bell_mark {
+    uint32_t end_sequence;
+    unsigned owner;
+};
+
+struct bell {
+    uint32_t slot;
+    uint64_t stamp_ns; /* when the hook rang, for one bell in many; else 0 */
+};
+
+/* Makes the hooks mark `slot` for an accepted socket. The slot starts leased to the caller, and
+ * marked for `owner` at `*first_sequence`, the sequence number of the stream's first byte. Returns
+ * a negative errno if the socket cannot be steered. One thread registers and unregisters. */
+int bell_register(struct steer *steer, uint32_t slot, int fd, const union socket_address *local,
+                  const union socket_address *peer, unsigned owner, uint32_t *first_sequence);
+/* The caller holds the lease, and an unused slot stays leased: a late bell finds it taken. */
+void bell_unregister(struct steer *steer, uint32_t slot);
+
+/* All sequentially consistent. A hook marks and then reads the lease; a worker lets go and then
+ * reads the mark. So one of them always sees the other. */
+bool bell_take_lease(struct steer *steer, uint32_t slot);
+void bell_release_lease(struct steer *steer, uint32_t slot);
+bool bell_is_leased(struct steer *steer, uint32_t slot);
+struct bell_mark bell_read_mark(struct steer *steer, uint32_t slot);
+/* For the lease holder. */
+void bell_reset_mark(struct steer *steer, uint32_t slot, struct bell_mark mark);
+
+/* Readable when a hook has woken the worker. Hooks wake it only if its asleep flag was set. */
+int bell_fd(struct steer *steer, unsigned worker);
+/* On the worker's thread: handles up to `limit` bells, oldest first, and says how many. A bell
+ * counts as heard only once `handle` has returned. Slots are always within range. */
+unsigned bell_drain(struct steer *steer, unsigned worker, unsigned limit,
+                    void (*handle)(void *context, struct bell bell), void *context);
+/* Positions in a worker's ring, from any thread. It is empty when they are equal; a bell that is
+ * still being written counts as rung. */
+uint64_t bell_rung_position(struct steer *steer, unsigned worker);
+uint64_t bell_heard_position(struct steer *steer, unsigned worker);
+/* True if a hook has found a ring full since the last call. One load when none has. */
+bool bell_take_overflow(struct steer *steer);

@@ -1,0 +1,42 @@
+/* The BPF programs and the memory they share with the workers. */
+#pragma once
+#include "base/address.h"
+#include "base/base.h"
+
+struct steer;
+
+struct steer_config {
+    unsigned workers;
+    unsigned partitions; /* a power of two */
+    unsigned connection_slots;
+    uint64_t hash_seed;
+    bool with_xdp;             /* load the XDP program too */
+    unsigned stamp_one_in;     /* time one request in this many; 0 is never */
+    unsigned drop_bell_one_in; /* fault injection: mark, but do not ring; 0 is never */
+    bool tiny_rings;           /* fault injection: bell rings of the smallest size */
+};
+
+/* Needs privileges. Returns 0, or a negative errno with the reason and the remedy in `why`. */
+int steer_open(struct steer **out, const struct steer_config *config, char *why, size_t why_bytes);
+void steer_close(struct steer *steer);
+
+/* The table that the programs read: one owner for each partition. */
+_Atomic uint8_t *steer_owner_table(struct steer *steer);
+
+/* Steers one SO_REUSEPORT group of bound UDP sockets, `fds[worker]`. Call it for each address. */
+int steer_attach_udp_group(struct steer *steer, const int *fds);
+/* Makes the sockets accepted from a TCP listener ring bells, once registered. */
+int steer_attach_listener(struct steer *steer, int fd);
+
+/* Calls `put` for every verdict counter, summed over CPUs. Any thread, no privileges. */
+void steer_read_counters(struct steer *steer,
+                         void (*put)(void *context, const char *name, uint64_t value),
+                         void *context);
+
+/* One word per worker: 1 while it sleeps. A waker exchanges it for 0, and wakes it if it was 1. */
+_Atomic uint32_t *steer_asleep_flag(struct steer *steer, unsigned worker);
+
+/* The hooks time one UDP request in many. If this is that request, returns when the hook saw it
+ * (CLOCK_MONOTONIC), else 0. Both arguments are as on the wire. One load when it is not. */
+uint64_t steer_take_udp_stamp(struct steer *steer, unsigned worker, uint16_t source_port_be,
+                              uint16_t request_id_be);

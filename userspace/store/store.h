@@ -1,0 +1,178 @@
+/* The cache itself: partitions of items over one budget of pages. No I/O, and no clock of its own.
+ *
+ * A partition has one holder at a time, and only the holder's thread may touch it. A function that
+ * takes a `store_worker` runs on that worker's thread; one that takes a `store` runs on any. */
+#pragma once
+#include <sys/uio.h>
+
+#include "base/base.h"
+#include "base/slice.h"
+
+#define STORE_MAX_PARTITIONS 256
+
+struct store;
+struct store_worker;
+struct chain;
+
+enum store_status {
+    STORE_OK,
+    /* Nothing was changed. Memory is on its way, from other workers or from further bounded steps
+     * of this one: call again on a later turn. */
+    STORE_RETRY,
+    /* Nothing was changed, and waiting will not help. */
+    STORE_NO_MEMORY,
+};
+
+struct store_config {
+    uint64_t budget_bytes;
+    unsigned workers;
+    unsigned initial_holders; /* partition p starts with worker p % initial_holders; 0 is all */
+    unsigned partitions;      /* a power of two; 0 chooses by the budget */
+    unsigned page_bytes;      /* 0 chooses by the budget */
+    uint64_t hash_seed;
+    uint32_t now_s;
+    bool never_evict; /* -M */
+    bool prefault;    /* -k, -L */
+    /* Asks a worker, which may be asleep, to call store_maintain() soon. */
+    void (*wake)(void *context, unsigned worker);
+    void *wake_context;
+};
+
+/* Returns 0 or a negative errno. */
+int store_create(struct store **out, const struct store_config *config);
+void store_destroy(struct store *store);
+struct store_worker *store_worker(struct store *store, unsigned index);
+unsigned store_partition_count(const struct store *store);
+
+/* The holder of each partition. Load with acquire: finding yourself there is the authority. */
+const _Atomic uint8_t *store_holders(const struct store *store);
+/* The holder gives a partition away, between commands. No item is copied. */
+void store_hand_over(struct store_worker *worker, unsigned partition, unsigned to_worker);
+
+/* Times are Unix seconds that never step back. Cheap enough to call on every turn. */
+void store_set_time(struct store_worker *worker, uint32_t now_s);
+/* One bounded step of background work: reclaiming for others, crawling, freeing what was flushed.
+ * Call it on every turn, and at least once a second. True if more is waiting. */
+bool store_maintain(struct store_worker *worker);
+
+/* Drops every item stored before `at_s` comes; 0 is now. Replaces an earlier pending deadline. */
+void store_flush(struct store_worker *worker, uint32_t at_s);
+/* False if the store cannot take that size. Shrinking happens in the background. */
+bool store_set_budget(struct store *store, uint64_t budget_bytes);
+
+/* Items. The worker must hold the key's partition, except in store_hash(). */
+
+struct store_key {
+    const char *bytes;
+    uint64_t hash; /* from store_hash() */
+    uint16_t partition;
+    uint8_t length;
+};
+
+enum item_state {
+    ITEM_FETCHED = 1,
+    ITEM_STALE = 2,
+    ITEM_WIN_SENT = 4,
+};
+
+struct item_meta {
+    uint64_t cas;       /* when writing, ignored unless `keep_cas` is set */
+    uint32_t expires_s; /* 0 is never; the item is gone once now_s >= expires_s */
+    uint32_t client_flags;
+    uint8_t state; /* enum item_state */
+    bool keep_cas; /* write `cas` as it is, instead of a fresh one */
+};
+
+/* Either `chain`, or the two parts one after the other. */
+struct value {
+    struct chain *chain;
+    struct slice parts[2];
+    uint32_t length;
+};
+
+/* A view of a stored item, good until the worker's next call that writes or maintains. */
+struct item {
+    struct item_meta meta;
+    struct value value;
+    uint32_t accessed_s;
+    uint32_t stored_bytes; /* header, key and value */
+    uint64_t place[3];     /* the store's own */
+};
+
+uint64_t store_hash(const struct store_worker *worker, const char *key, size_t length);
+/* Two hints to give a batch, in this order, before finding its keys. */
+void store_prefetch_index(struct store_worker *worker, const struct store_key *key);
+void store_prefetch_item(struct store_worker *worker, const struct store_key *key);
+
+enum store_lookup {
+    STORE_MISS,
+    STORE_HIT,
+    STORE_EXPIRED, /* a miss that found an expired item, and dropped it */
+};
+
+/* Finding is not a use: store_note_use() counts one for eviction, and sets the access time and
+ * ITEM_FETCHED in the record. The view stays good, and keeps the values from before. */
+enum store_lookup store_find(struct store_worker *worker, const struct store_key *key,
+                             struct item *item);
+void store_note_use(struct store_worker *worker, const struct item *item);
+
+/* Inserts or replaces, and leaves the new CAS in `meta`. Parts must not point into the store. A
+ * chain gains a reference; the caller keeps its own. */
+enum store_status store_put(struct store_worker *worker, const struct store_key *key,
+                            struct item_meta *meta, const struct value *value);
+/* Joins `extra` to one end of a found item's value, under new metadata. */
+enum store_status store_extend(struct store_worker *worker, const struct store_key *key,
+                               const struct item *item, struct item_meta *meta,
+                               const struct value *extra, bool at_front);
+/* Changes a found item's metadata, and refreshes the view. A change of expiry or state alone, with
+ * `keep_cas` and the same CAS, always succeeds. */
+enum store_status store_amend(struct store_worker *worker, const struct store_key *key,
+                              struct item *item, struct item_meta *meta);
+void store_remove(struct store_worker *worker, const struct store_key *key,
+                  const struct item *item);
+
+/* Visits a few of a partition's live items. Start with a cursor of 0; false at the end. An item
+ * that is present throughout a scan is visited at least once. */
+typedef void store_visitor(void *context, struct slice key, const struct item *item);
+bool store_scan(struct store_worker *worker, unsigned partition, uint64_t *cursor,
+                store_visitor *visit, void *context);
+
+/* Copies out the first `length` bytes. */
+void value_copy(const struct value *value, char *to, size_t length);
+
+/* Chains: large values, as counted lists of pages. Any worker may build, read or release one. One
+ * that has more than one reference never changes. */
+
+/* Starts with *chain NULL; the first byte creates it, with one reference. Takes what it can, and
+ * says how much in `taken`, whatever the status. */
+enum store_status chain_append(struct store_worker *worker, struct chain **chain, const char *bytes,
+                               size_t length, size_t *taken);
+void chain_retain(struct chain *chain);
+void chain_release(struct store_worker *worker, struct chain *chain);
+
+/* A reading position. It may be copied, and is good while its chain is referenced. */
+struct chain_cursor {
+    uint64_t place[3];
+};
+
+struct chain_cursor chain_begin(const struct chain *chain);
+/* The next run of bytes, at most `limit` long, moving past it. The caller knows the length, and
+ * must not read beyond it. */
+struct slice chain_read(struct chain_cursor *cursor, size_t limit);
+
+struct store_stats {
+    /* Gauges. Flushed items leave them at once. */
+    uint64_t items, item_bytes, index_bytes, budget_bytes, oldest_age_s;
+    uint64_t page_bytes, pages_total, pages_used;
+    /* Counters. */
+    uint64_t evictions, evicted_unfetched, reclaimed, expired_unfetched, crawler_reclaimed;
+    uint64_t last_evicted_idle_s; /* a gauge: how long the last evicted item had gone unused */
+};
+
+void store_read_stats(const struct store *store, struct store_stats *stats);
+uint64_t store_partition_items(const struct store *store, unsigned partition);
+uint64_t store_partition_bytes(const struct store *store, unsigned partition);
+
+/* For tests, with every worker at rest and no chain held outside: accounts for every page and
+ * index entry. Returns NULL, or what is wrong. */
+const char *store_check(struct store *store);
