@@ -121,7 +121,15 @@ class Network:
 
     def lose_packets(self, percent):
         """Drops TCP segments at each end's input: on the server, after XDP has seen them."""
-        for namespace in (self.server, self.client):
+        for namespace, device in (
+            (self.server, self.interface),
+            (self.client, self.client_interface),
+        ):
+            # Retransmit soon, or a test would spend its time waiting.
+            namespace.ip(
+                f"route add 10.77.0.0/25 dev {device} rto_min 5ms quickack 1",
+                f"route add fd77::/65 dev {device} rto_min 5ms quickack 1",
+            )
             rules = f"""table inet loss {{
                 chain input {{
                     type filter hook input priority 0

@@ -103,14 +103,16 @@ class Server:
         return self.network.client.entered() if self.network else contextlib.nullcontext()
 
     def connect(self, host=None, **options):
-        with self.client_side():
-            self._clients.append(Connection((host or self.host, self.port), **options))
-        return self._clients[-1]
+        return self._open(Connection, host, options)
 
     def udp(self, host=None, **options):
+        return self._open(UdpClient, host, options)
+
+    def _open(self, kind, host, options):
         with self.client_side():
-            self._clients.append(UdpClient((host or self.host, self.port), **options))
-        return self._clients[-1]
+            client = kind((host or self.host, self.port), **options)
+        self._clients.append(client)
+        return client
 
     def stats(self, group=""):
         """`stats`, on a connection of its own."""
@@ -123,6 +125,10 @@ class Server:
 
     def descriptor_count(self):
         return len(os.listdir(f"/proc/{self.pid}/fd"))
+
+    def cpu_seconds(self):
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def threads(self):
         """Thread ids by name."""
@@ -139,6 +145,16 @@ class Server:
             raise AssertionError(f"the server did not exit:\n{self.log}") from None
         assert not _SANITIZER_REPORT.search(self.log), f"sanitizer report:\n{self.log}"
         return status
+
+    def __enter__(self):
+        try:
+            return self.wait_ready()
+        except AssertionError:
+            self.kill()
+            raise
+
+    def __exit__(self, *_):
+        self.stop()
 
     def kill(self):
         self._judged = True

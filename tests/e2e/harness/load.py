@@ -1,0 +1,161 @@
+"""Checked traffic: models played against a server, and the figures that it leaves behind."""
+
+import contextlib
+import itertools
+import os
+import selectors
+import threading
+
+from .environment import scaled
+from .model import BinaryModel, DatagramModel, TextModel
+
+SEED = int(os.environ.get("KEYSTEER_SEED", "1"))
+_run_numbers = itertools.count()
+
+
+class _Player:
+    """One connection, which sends each script in random pieces and checks what comes back."""
+
+    def __init__(self, connection, model, scripts):
+        self.connection, self.model, self.scripts_left = connection, model, scripts
+        self.socket = connection.socket
+        self.socket.setblocking(False)
+        self._next_script()
+
+    def _next_script(self):
+        self.script = self.model.script(self.model.random.choice((0, 0, 1, 3, 10, 30)))
+        self.unsent = memoryview(bytes(self.script.request))
+        self.received = bytearray()
+
+    def events(self):
+        return selectors.EVENT_READ | (selectors.EVENT_WRITE if self.unsent else 0)
+
+    def send_piece(self):
+        ceiling = self.model.random.choice((2, 12, 100, 1500, 100_000, 100_000))
+        with contextlib.suppress(BlockingIOError):
+            sent = self.socket.send(self.unsent[: self.model.random.randint(1, ceiling)])
+            self.unsent = self.unsent[sent:]
+
+    def receive(self):
+        data = self.socket.recv(1 << 18)
+        assert data, f"closed by the server: {self}"
+        self.received += data
+        if len(self.received) >= len(self.script.reply):
+            assert not self.unsent and not self.script.difference(self.received), str(self)
+            self.scripts_left -= 1
+            self._next_script()
+
+    def __str__(self):
+        progress = f"{len(self.unsent)} unsent, {len(self.received)}/{len(self.script.reply)} read"
+        return (
+            f"{self.model.name}, {progress}, request {bytes(self.script.request[:300])}\n"
+            f"{self.script.difference(self.received) or 'no wrong byte'}"
+        )
+
+
+def _hosts(server):
+    return itertools.cycle([server.host, server.network.server_ipv6 if server.network else None])
+
+
+def play_streams(server, connections=24, scripts=25, largest_value=200_000, seed=SEED):
+    """Runs pipelined, randomly chopped commands on many connections, checking every byte."""
+    run, kinds = next(_run_numbers), itertools.cycle([TextModel, TextModel, BinaryModel])
+    with selectors.DefaultSelector() as selector:
+        for number, host, kind in zip(range(connections), _hosts(server), kinds, strict=False):
+            model = kind(f"{run:06}t{number}", f"{seed}/{number}", largest_value)
+            player = _Player(server.connect(host), model, scripts)
+            selector.register(player.socket, player.events(), player)
+        while selector.get_map():
+            ready = selector.select(scaled(30))
+            assert ready, "stuck:\n" + "\n".join(str(k.data) for k in selector.get_map().values())
+            for key, events in ready:
+                _take_turn(selector, key.data, events)
+
+
+def _take_turn(selector, player, events):
+    if events & selectors.EVENT_WRITE:
+        player.send_piece()
+    if events & selectors.EVENT_READ:
+        player.receive()
+    if player.scripts_left:
+        selector.modify(player.socket, player.events(), player)
+    else:
+        selector.unregister(player.socket)
+        player.connection.close()
+
+
+def play_datagrams(server, clients=8, rounds=100, largest_value=6_000, seed=SEED):
+    """The same over UDP, with one request in flight for each client."""
+    run = next(_run_numbers)
+    players = [
+        (server.udp(host), DatagramModel(f"{run:06}u{number}", f"{seed}/{number}", largest_value))
+        for number, host in zip(range(clients), _hosts(server), strict=False)
+    ]
+    for _ in range(rounds):
+        scripts = [model.script(0) for _, model in players]
+        for (client, _), script in zip(players, scripts, strict=True):
+            client.send(bytes(script.request))
+        for (client, _), script in zip(players, scripts, strict=True):
+            reply = client.receive()
+            assert reply == script.reply, f"{script.request[:300]}: {script.difference(reply)}"
+    for client, _ in players:
+        client.close()
+
+
+def prefixed_keys(count):
+    """Keys of every length from 1 to 250 bytes, which differ only in their last three."""
+    letters = b"abcdefghijklmnopqrstuvwxyz"
+    tails = itertools.cycle(itertools.product(letters, repeat=3))
+    prefix = b"tenant:42:session:" * 14
+    return [(prefix + bytes(next(tails)))[-(1 + number % 250) :] for number in range(count)]
+
+
+def keys_owned_by(connection, worker, count):
+    """Keys that `worker` owns now, each in a partition of its own."""
+    by_partition = {}
+    for number in range(100_000):
+        place = connection.stats(f"owner key{number}")
+        if place["owner"] == worker:
+            by_partition[place["partition"]] = b"key%d" % number
+        if len(by_partition) == count:
+            return list(by_partition.values())
+    raise AssertionError(f"worker {worker} has only {len(by_partition)} partitions")
+
+
+@contextlib.contextmanager
+def stats_growth(server):
+    """Yields a dict that, after the block, holds how much each number in `stats` grew."""
+    before, growth = server.stats(), {}
+    yield growth
+    for name, value in server.stats().items():
+        if isinstance(value, int):
+            growth[name] = value - before.get(name, 0)
+
+
+def forwarded_share(growth):
+    return growth["keys_forwarded"] / (growth["keys_forwarded"] + growth["keys_local"])
+
+
+@contextlib.contextmanager
+def repeating(*steps):
+    """Repeats each step on a thread of its own during the block, then raises what any raised."""
+    stopping, failures = threading.Event(), []
+
+    def repeat(step):
+        try:
+            while not stopping.is_set():
+                step()
+        except Exception as failure:
+            failures.append(failure)
+
+    threads = [threading.Thread(target=repeat, args=(step,)) for step in steps]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        for thread in threads:
+            thread.join()
+        if failures:
+            raise failures[0]

@@ -1,0 +1,114 @@
+"""Concurrent TCP and UDP clients on the same keys see one order of events for each key."""
+
+import itertools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import RUNGS, UdpClient, storage_request
+from harness.linearizability import Operation, is_linearizable
+from harness.load import SEED
+
+KEYS = (b"left", b"middle", b"right")
+VERBS = ("gets", "gets", "gets", "cas", "cas", "incr", "incr", "add", "set", "delete")
+
+
+def encode(verb, key, argument):
+    if verb in ("gets", "delete"):
+        return b"%s %s\r\n" % (verb.encode(), key)
+    if verb == "incr":
+        return b"incr %s %d\r\n" % (key, argument)
+    number, suffix = (argument[0], b" %d" % argument[1]) if verb == "cas" else (argument, b"")
+    return storage_request(key, b"%d" % number, verb=verb.encode(), suffix=suffix)
+
+
+def perform(client, verb, key, argument):
+    request = encode(verb, key, argument)
+    start = time.monotonic_ns()
+    if isinstance(client, UdpClient):
+        reply = client.request(request)
+    else:
+        client.send(request)
+        reply = client.read_until(b"END\r\n" if verb == "gets" else b"\r\n")
+    end = time.monotonic_ns()
+    words = reply.decode().split()
+    if verb == "gets":
+        result = (int(words[5]), int(words[4])) if words[0] == "VALUE" else None
+    else:
+        result = int(words[0]) if words[0].isdigit() else words[0]
+    return Operation(start, end, verb, argument, result)
+
+
+def record(client, number):
+    chance, tokens, operations = random.Random(f"{SEED}/{number}"), {}, []
+    for _ in range(400):
+        key, verb = chance.choice(KEYS), chance.choice(VERBS)
+        argument = chance.randrange(1, 10**9)
+        if verb == "cas":
+            if key not in tokens or chance.random() < 0.7:
+                operations.append((key, perform(client, "gets", key, None)))
+                tokens[key] = (operations[-1][1].result or (0, 2**64 - 1))[1]
+            argument = argument, tokens[key]
+        operations.append((key, perform(client, verb, key, argument)))
+    return operations
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("rung", RUNGS)
+def test_histories_are_linearizable_while_partitions_move(start_server, rung):
+    server = start_server("--fault", "move-partitions", rung=rung)
+    clients = [open_client() for open_client in (server.connect, server.udp) * 3]
+    with ThreadPoolExecutor(len(clients)) as pool:
+        recorded = list(itertools.chain(*pool.map(record, clients, itertools.count())))
+
+    for key in KEYS:
+        history = sorted((op for name, op in recorded if name == key), key=lambda op: op.start)
+        assert is_linearizable(history), key
+        assert any(later.start < earlier.end for earlier, later in itertools.pairwise(history))
+    outcomes = {op.result for _, op in recorded if op.verb == "cas"}
+    assert outcomes == {"STORED", "EXISTS", "NOT_FOUND"}
+
+
+STORED_FIVE = [(0, 1, "set", 5, "STORED")]
+BAD_HISTORIES = {
+    "stale read": [*STORED_FIVE, (2, 3, "set", 6, "STORED"), (4, 5, "gets", None, (5, 1))],
+    "read of the future": [(0, 1, "gets", None, (5, 1)), (2, 3, "set", 5, "STORED")],
+    "lost item": [*STORED_FIVE, (2, 3, "gets", None, None)],
+    "lost increment": [*STORED_FIVE, (2, 5, "incr", 1, 6), (3, 4, "incr", 1, 6)],
+    "two adds win": [(0, 3, "add", 1, "STORED"), (1, 2, "add", 2, "STORED")],
+    "two swaps win": [
+        *STORED_FIVE,
+        (2, 3, "gets", None, (5, 1)),
+        (4, 7, "cas", (6, 1), "STORED"),
+        (5, 6, "cas", (7, 1), "STORED"),
+    ],
+    "swap refused without cause": [
+        *STORED_FIVE,
+        (2, 3, "gets", None, (5, 1)),
+        (4, 5, "cas", (6, 1), "EXISTS"),
+    ],
+    "token survives a write": [
+        *STORED_FIVE,
+        (2, 3, "gets", None, (5, 1)),
+        (4, 5, "incr", 1, 6),
+        (6, 7, "gets", None, (6, 1)),
+    ],
+    "value goes back": [
+        *STORED_FIVE,
+        (2, 9, "set", 6, "STORED"),
+        (3, 4, "gets", None, (6, 2)),
+        (5, 6, "gets", None, (5, 1)),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", BAD_HISTORIES)
+def test_the_checker_rejects(name):
+    assert not is_linearizable([Operation(*fields) for fields in BAD_HISTORIES[name]])
+
+
+def test_the_checker_reorders_operations_that_overlap():
+    history = [*STORED_FIVE, (2, 9, "incr", 1, 8), (3, 4, "incr", 2, 7), (5, 6, "gets", 0, (7, 1))]
+    assert is_linearizable([Operation(*fields) for fields in history])

@@ -1,0 +1,94 @@
+"""Many connections of pipelined, randomly chopped commands, checked byte for byte."""
+
+import pytest
+
+from harness import BACKENDS, RUNGS, wait_until
+from harness.load import play_datagrams, play_streams
+from harness.model import Script
+
+# Room for all that is ever written, since the model never evicts.
+MEMORY = ("-m", 512)
+STEERED = ("xdp", "socket")
+
+
+def test_the_model_describes_memcached(start_memcached):
+    server = start_memcached(*MEMORY)
+    play_streams(server, connections=12)
+    play_datagrams(server)
+
+
+def test_a_wrong_missing_or_extra_byte_is_noticed():
+    script = Script()
+    script.add(b"mn\r\n", b"MN\r\n")
+    assert script.difference(b"MN\r\n") is None
+    assert all(script.difference(reply) for reply in (b"MM\r\n", b"MN\n", b"MN\r\n\0"))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("io", BACKENDS)
+@pytest.mark.parametrize("rung", RUNGS)
+def test_without_faults(start_server, rung, io):
+    server = start_server(*MEMORY, rung=rung, io=io)
+    play_streams(server)
+    play_datagrams(server)
+    assert server.stats()["sweep_rescues"] == 0
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("io", BACKENDS)
+def test_one_worker(start_server, io):
+    server = start_server(*MEMORY, workers=1, io=io)
+    play_streams(server)
+    play_datagrams(server)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("io", BACKENDS)
+@pytest.mark.parametrize("rung", STEERED)
+def test_packet_loss(start_server, network, rung, io):
+    server = start_server(*MEMORY, rung=rung, io=io, network=network)
+    network.lose_packets(percent=3)
+    play_streams(server, scripts=12, largest_value=50_000)
+    assert network.packets_lost() > 0
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("rung", "io", "one_in"), [("xdp", "uring", 3), ("socket", "epoll", 3), ("socket", "uring", 1)]
+)
+def test_dropped_bells(start_server, rung, io, one_in):
+    server = start_server(*MEMORY, "--fault", f"drop-bells={one_in}", rung=rung, io=io)
+    play_streams(server, scripts=15)
+    assert server.stats()["sweep_rescues"] > 0
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("io", BACKENDS)
+@pytest.mark.parametrize("rung", RUNGS)
+def test_tiny_rings(start_server, rung, io):
+    server = start_server(*MEMORY, "--fault", "tiny-rings", rung=rung, io=io)
+    play_streams(server, connections=48, scripts=10)
+    # Few enough that the kernel has no reason to drop one.
+    play_datagrams(server, clients=2)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("io", BACKENDS)
+@pytest.mark.parametrize("rung", RUNGS)
+def test_moving_partitions(start_server, rung, io):
+    server = start_server(*MEMORY, "--fault", "move-partitions", rung=rung, io=io)
+
+    def play_and_count_moves():
+        play_streams(server, scripts=15)
+        play_datagrams(server, rounds=50)
+        return server.stats()["partition_moves"]
+
+    wait_until(lambda: play_and_count_moves() >= 100, "100 moves")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("rung", RUNGS)
+def test_every_fault_at_once(start_server, rung):
+    faults = [f"--fault={name}" for name in ("tiny-rings", "move-partitions", "drop-bells=7")]
+    server = start_server(*MEMORY, *faults, rung=rung)
+    play_streams(server, scripts=15, largest_value=900_000)
