@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BACKENDS, RUNGS, SANITIZED, scaled, storage_request, udp_frame, wait_until
+from harness import BACKENDS, SANITIZED, scaled, storage_request, udp_frame, wait_until
 from harness.load import keys_owned_by, play_datagrams, play_streams, repeating
 
 MEBIBYTE = 1 << 20

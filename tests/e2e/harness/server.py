@@ -65,7 +65,7 @@ class Server:
         prefix = network.server.prefix if network else []
         command = [*prefix, *wrapper, self._program(), *([] if bare else words), *flags]
         self.command = [str(word) for word in command]
-        self._clients = []
+        self._clients = set()
         self._judged = False
         self._log = tempfile.TemporaryFile()
         self.process = subprocess.Popen(
@@ -111,7 +111,7 @@ class Server:
     def _open(self, kind, host, options):
         with self.client_side():
             client = kind((host or self.host, self.port), **options)
-        self._clients.append(client)
+        self._clients.add(client)
         return client
 
     def stats(self, group=""):

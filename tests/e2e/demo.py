@@ -1,0 +1,43 @@
+"""`make demo`: the same requests with steering on and off, and where each was executed."""
+
+import contextlib
+import itertools
+
+from harness import RUNGS, Network, Server, storage_request
+from harness.load import forwarded_share, prefixed_keys, stats_growth
+
+KEYS = prefixed_keys(2500)
+ROW = "{:<10}{:<11}{:>10}{:>11}   {}"
+PATHS = {
+    "xsk_requests": "XDP, to the owner's AF_XDP socket",
+    "udp_requests": "a UDP socket",
+    "bells_xdp": "XDP, ringing the owner's bell",
+    "bells_socket": "a socket filter, ringing the owner's bell",
+}
+
+
+def report(server, transport, open_client):
+    clients = [open_client() for _ in range(8)]
+    with stats_growth(server) as growth:
+        for key, client in zip(KEYS, itertools.cycle(clients)):
+            client.exchange(storage_request(key, b"value"), b"STORED\r\n")
+            client.exchange(b"get %s\r\n" % key, b"VALUE %s 0 5\r\nvalue\r\nEND\r\n" % key)
+    taken = [path for name, path in PATHS.items() if growth[name] > len(KEYS)]
+    requests = growth["keys_local"] + growth["keys_forwarded"]
+    path = taken[0] if taken else "the connection's home worker"
+    print(ROW.format(server.rung, transport, requests, f"{forwarded_share(growth):.2%}", path))
+
+
+def main():
+    print("4 workers behind a 2-queue veth pair. Ordinary sockets send one request at a time.\n")
+    print(ROW.format("steering", "transport", "requests", "forwarded", "arrived through"))
+    with contextlib.closing(Network()) as network:
+        for rung in RUNGS:
+            with Server(rung=rung, network=network) as server:
+                report(server, "UDP", server.udp)
+                report(server, "TCP", server.connect)
+    print("\nA forwarded request woke a worker that did not own its key, and crossed to another.")
+
+
+if __name__ == "__main__":
+    main()
