@@ -1,0 +1,56 @@
+# make run    serve on 127.0.0.1:11211; RUN_FLAGS adds flags
+# make lint   check the format and run every linter
+# Targets that install packages build in a second make, which can see what was installed.
+
+PYTHON ?= /usr/bin/python3
+JOBS ?= $(shell nproc)
+SUBMAKE_FLAGS = --no-print-directory $(if $(findstring -j,$(MAKEFLAGS)),,-j$(JOBS))
+RUFF := build/venv/bin/ruff
+
+.PHONY: run lint lint-format lint-python lint-shell lint-tidy lint-warnings
+
+run:
+	@tools/install-deps build
+	@$(MAKE) $(SUBMAKE_FLAGS) all
+	@exec $(BUILD)/keysteerd -l 127.0.0.1 -p 11211 -u nobody $(RUN_FLAGS)
+
+SOURCE_DIRECTORIES := $(wildcard .ci bpf include tests tools userspace)
+named = $(sort $(shell find $(SOURCE_DIRECTORIES) -name '$(1)'))
+scripts = $(shell find $(SOURCE_DIRECTORIES) -type f ! -name '*.*' ! -path '*/corpus/*' \
+	-exec awk 'FNR == 1 && /^.!.*[\/ ]($(1))( |$$)/ { print FILENAME }' {} +)
+PYTHON_FILES = $(call named,*.py) $(call scripts,python3)
+
+lint:
+	@tools/install-deps lint
+	@$(MAKE) $(SUBMAKE_FLAGS) lint-format lint-python lint-shell
+	@$(MAKE) $(SUBMAKE_FLAGS) lint-warnings
+	@$(MAKE) $(SUBMAKE_FLAGS) --keep-going --output-sync lint-tidy
+
+lint-format:
+	@echo "  clang-format"
+	@clang-format --dry-run --Werror $(call named,*.[ch])
+
+lint-python:
+	@echo "  ruff, mypy"
+	@$(RUFF) check --quiet $(PYTHON_FILES)
+	@$(RUFF) format --quiet --diff $(PYTHON_FILES)
+	@$(PYTHON) -m mypy --strict --scripts-are-modules --no-error-summary \
+		$(filter-out tests/%,$(PYTHON_FILES))
+
+lint-shell:
+	@echo "  shellcheck"
+	@shellcheck --external-sources $(call named,*.sh) $(call scripts,sh|bash)
+
+# In a directory of its own, unless that would only repeat the build that is wanted anyway.
+lint-warnings:
+	@$(MAKE) --no-print-directory WERROR=1 BUILD=$(BUILD)$(if $(WERROR),,/werror) test-programs
+
+lint-tidy: $(patsubst %.c,$(BUILD)/tidy/%.ok,$(call named,*.c))
+
+# Building the library makes the generated headers.
+TIDY_FLAGS = -std=gnu11 $(INCLUDES) $(WARNINGS)
+$(BUILD)/tidy/%.ok: %.c .clang-tidy $(call named,*.h) | $(LIBRARY)
+	@echo "  TIDY $<"
+	@mkdir -p $(@D)
+	@clang-tidy --quiet $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; false; }
+	@touch $@
