@@ -82,7 +82,7 @@ struct options {
     unsigned busy_poll_us;          /* --busy-poll-us; 0 is off */
     unsigned latency_sample_one_in; /* --latency-sample N; 0 is off */
 
-    const char *xdp_interface;
+    const char *xdp_interface; /* NULL with --steering socket or off */
     enum xdp_mode xdp_mode;
     enum steering steering;
     enum io_choice io;
@@ -91,8 +91,11 @@ struct options {
 
     struct faults faults;
     const char *host_root; /* --host-root DIR: a fixture tree for /proc, /sys and /dev; else "" */
+
+    char *strings; /* owns the text that the fields above point to */
 };
 
-/* Returns -1 to go on; else the exit status, after printing help, the version or what is wrong. */
+/* Returns -1 to go on; else the exit status, after printing help, the version or what is wrong.
+ * Call options_free() either way. With -d, paths come out absolute. */
 int options_parse(struct options *options, int argc, char **argv);
 void options_free(struct options *options);

@@ -1,0 +1,131 @@
+#include "host/supervisor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <sysexits.h>
+#include <unistd.h>
+
+#include "base/log.h"
+
+static int parent_fd = -1;
+static int pid_file_fd = -1;
+
+static int await_child(pid_t child, int fd)
+{
+    char ready;
+    int status;
+
+    if (TEMP_FAILURE_RETRY(read(fd, &ready, 1)) == 1)
+        return EXIT_SUCCESS;
+    if (TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) != child)
+        return EX_OSERR;
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+int supervisor_daemonise(void)
+{
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+        return -errno;
+
+    pid_t child = fork();
+
+    if (child < 0)
+        return -errno;
+    close(ends[child == 0 ? 0 : 1]);
+    if (child > 0)
+        _exit(await_child(child, ends[0]));
+    parent_fd = ends[1];
+    return setsid() < 0 ? -errno : 0;
+}
+
+/* The protocol of sd_notify(3) is one datagram, which is not worth a megabyte of libraries. */
+static void notify_systemd(const char *message)
+{
+    const char *path = getenv("NOTIFY_SOCKET");
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+
+    if (!path || (path[0] != '/' && path[0] != '@') || strlen(path) >= sizeof(address.sun_path))
+        return;
+    memcpy(address.sun_path, path, strlen(path));
+    if (path[0] == '@')
+        address.sun_path[0] = '\0';
+
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+    if (fd < 0 || sendto(fd, message, strlen(message), MSG_NOSIGNAL, (struct sockaddr *)&address,
+                         offsetof(struct sockaddr_un, sun_path) + strlen(path)) < 0)
+        log_warning("cannot notify the service manager at %s: %m", path);
+    if (fd >= 0)
+        close(fd);
+}
+
+static void leave_terminal(bool keep_output)
+{
+    int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+
+    if (null < 0)
+        return;
+    for (int fd = STDIN_FILENO; fd <= (keep_output ? STDIN_FILENO : STDERR_FILENO); fd++)
+        dup2(null, fd);
+    close(null);
+}
+
+void supervisor_ready(bool keep_output)
+{
+    char message[64];
+
+    snprintf(message, sizeof(message), "READY=1\nMAINPID=%d", (int)getpid());
+    notify_systemd(message);
+    if (parent_fd < 0)
+        return;
+    leave_terminal(keep_output);
+    send(parent_fd, "", 1, MSG_NOSIGNAL);
+    close(parent_fd);
+    parent_fd = -1;
+}
+
+void supervisor_stopping(void)
+{
+    notify_systemd("STOPPING=1");
+}
+
+int supervisor_write_pid_file(const char *path)
+{
+    /* Root may be writing in a directory that the -u user controls, so it follows no link there. */
+    int fd = open(path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0644);
+    struct stat file;
+    int result = 0;
+
+    if (fd < 0)
+        return -errno;
+    if (fstat(fd, &file) != 0 || !S_ISREG(file.st_mode) || file.st_nlink != 1)
+        result = -EINVAL;
+    else if (ftruncate(fd, 0) != 0 || dprintf(fd, "%d\n", (int)getpid()) < 0)
+        result = -errno;
+    if (result == 0)
+        pid_file_fd = fd;
+    else
+        close(fd);
+    return result;
+}
+
+void supervisor_remove_pid_file(const char *path)
+{
+    if (pid_file_fd < 0)
+        return;
+    /* The -u user may have no right to the directory. An empty file at least names no process. */
+    if (unlink(path) != 0 && ftruncate(pid_file_fd, 0) != 0)
+        log_warning("cannot remove the pid file %s: %m", path);
+    close(pid_file_fd);
+    pid_file_fd = -1;
+}
