@@ -18,6 +18,101 @@ enum command_scope {
     SCOPE_SCAN,
 };
 
+enum dialect {
+    DIALECT_TEXT,
+    DIALECT_META,
+    DIALECT_BINARY,
+};
+
+enum operation {
+    /* On a key. */
+    OP_GET,
+    OP_TOUCH,
+    OP_META_GET,
+    OP_STORE,
+    OP_TOO_LARGE, /* a store whose value is skipped; it may still remove the old one */
+    OP_DELETE,
+    OP_INCREMENT,
+    OP_DECREMENT,
+    OP_INSPECT,
+    /* Scans. */
+    OP_CACHEDUMP,
+    OP_METADUMP,
+    OP_KEYDUMP,
+    OP_SIZES,
+    /* On the session. */
+    OP_LINE,    /* answers `text` */
+    OP_OUTCOME, /* answers `outcome` */
+    OP_CLOSE,   /* the same, then closes */
+    OP_VERSION,
+    OP_FLUSH,
+    OP_STATS,
+    OP_VERBOSITY,
+    OP_MEMORY_LIMIT,
+    OP_SHUTDOWN,
+    OP_MECHANISMS,
+    OP_LOGIN,
+};
+
+enum store_mode {
+    MODE_SET,
+    MODE_ADD,
+    MODE_REPLACE,
+    MODE_APPEND,
+    MODE_PREPEND,
+};
+
+/* How a command ended. Each protocol has its own words for these. */
+enum outcome {
+    OUTCOME_OK,
+    OUTCOME_STORED,
+    OUTCOME_DELETED,
+    OUTCOME_TOUCHED,
+    OUTCOME_VALUE,
+    /* Failures from here on. */
+    OUTCOME_MISS, /* of a read */
+    OUTCOME_NOT_FOUND,
+    OUTCOME_EXISTS,
+    OUTCOME_NOT_STORED,
+    /* Errors from here on. */
+    OUTCOME_NOT_NUMERIC,
+    OUTCOME_TOO_LARGE,
+    OUTCOME_NO_MEMORY,
+    OUTCOME_INVALID,
+    OUTCOME_UNKNOWN,
+    OUTCOME_DENIED,
+    OUTCOME_FLUSH_DISABLED,
+    OUTCOME_SILENT, /* no reply at all */
+};
+
+/* The meta flag that sets each is in brackets. */
+enum command_flag {
+    FLAG_QUIET = 1 << 0,        /* [q], noreply, or a quiet opcode */
+    FLAG_LAST_KEY = 1 << 1,     /* of a text get: END follows */
+    FLAG_RETURN_CAS = 1 << 2,   /* gets and gats */
+    FLAG_RETURN_KEY = 1 << 3,   /* binary GETK and GATK */
+    FLAG_RETURN_VALUE = 1 << 4, /* [v] */
+    FLAG_TOUCH = 1 << 5,        /* [T] apply `exptime` to an existing item */
+    FLAG_COMPARE = 1 << 6,      /* [C] check `cas` */
+    FLAG_NEW_CAS = 1 << 7,      /* [E] */
+    FLAG_CREATE = 1 << 8,       /* [N] on a miss, with `create_exptime` */
+    FLAG_RECACHE = 1 << 9,      /* [R] */
+    FLAG_INVALIDATE = 1 << 10,  /* [I] */
+    FLAG_EMPTY = 1 << 11,       /* [x] keep the item, drop its value */
+    FLAG_NO_USE = 1 << 12,      /* [u] */
+    FLAG_BASE64 = 1 << 13,      /* [b] */
+    /* Meta flags act from left to right. */
+    FLAG_TOUCH_BEFORE_RECACHE = 1 << 14,
+    FLAG_TOUCH_AFTER_CREATE = 1 << 15,
+};
+
+#define KEY_MAX_BYTES 250
+
+/* An exptime is 0 for never, seconds from now up to this many, and a Unix time beyond. */
+#define EXPTIME_MAX_RELATIVE_S 2592000
+/* What a negative one is parsed to. */
+#define EXPTIME_PAST (EXPTIME_MAX_RELATIVE_S + 1)
+
 /* Slices point into the parser's input, which stays put until the command has been answered. */
 struct command {
     struct slice key; /* decoded */
@@ -31,4 +126,56 @@ struct command {
     bool upload;        /* the value follows in the stream; see parser_finish_upload() */
     bool upload_failed; /* there was no memory for it, and its bytes were skipped */
     bool waited;        /* it has been told to retry before */
+
+    uint8_t operation; /* enum operation */
+    uint8_t dialect;   /* enum dialect */
+    /* A meta command's flags as sent, the arguments of an administrative one, or a fixed reply. */
+    struct slice text;
+    uint16_t flags; /* enum command_flag */
+    union {
+        uint8_t mode;    /* enum store_mode */
+        uint8_t outcome; /* enum outcome, for OP_OUTCOME and OP_CLOSE */
+    };
+    uint8_t opcode; /* binary */
+    uint32_t exptime;
+    uint32_t create_exptime;
+    union {
+        uint32_t client_flags;
+        uint32_t recache_exptime;
+    };
+    union {
+        uint64_t cas;
+        uint64_t cursor; /* a scan's place in its partition */
+    };
+    union {
+        uint64_t new_cas; /* meta */
+        uint32_t opaque;  /* binary, in wire order */
+    };
+    uint64_t number; /* a delta, a level, megabytes, or the lines a scan may still write */
+    union {
+        uint64_t initial; /* of a counter that is created */
+        bool scan_started;
+    };
 };
+
+_Static_assert(sizeof(struct command) <= 2 * CACHE_LINE_BYTES, "batches of commands stay small");
+
+static inline bool command_has(const struct command *command, unsigned flags)
+{
+    return (command->flags & flags) != 0;
+}
+
+/* When an item that is given this exptime now will expire; 0 is never. */
+static inline uint32_t exptime_to_deadline(uint32_t exptime, uint32_t now_s)
+{
+    return exptime == 0 || exptime > EXPTIME_MAX_RELATIVE_S ? exptime : now_s + exptime;
+}
+
+/* -I counts memcached's item header, so that both servers refuse the same values. */
+static inline bool item_fits(uint32_t item_max_bytes, size_t key_bytes, uint64_t value_bytes,
+                             uint32_t client_flags)
+{
+    const unsigned overhead_bytes = client_flags ? 63 : 59;
+
+    return overhead_bytes + key_bytes + value_bytes <= item_max_bytes;
+}

@@ -23,8 +23,22 @@ struct parser_config {
     uint32_t item_max_bytes; /* -I */
 };
 
+enum parser_state {
+    PARSER_AT_REQUEST,
+    PARSER_IN_KEYS,  /* of a get line */
+    PARSER_IN_LINE,  /* dropping the rest of a bad get line */
+    PARSER_SKIPPING, /* a refused value */
+    PARSER_CLOSED,
+};
+
 struct parser {
     const struct parser_config *config;
+    uint64_t skip_bytes;
+    uint32_t keys_exptime; /* what the keys of the present get line share */
+    uint16_t keys_flags;
+    uint8_t state;    /* enum parser_state */
+    uint8_t protocol; /* enum protocol; fixed by the first byte */
+    bool locked;      /* a login is needed; the executor clears it */
     bool datagram;
 };
 

@@ -1,0 +1,174 @@
+/* Commands that walk every item, a few at a time: key dumps and the histogram of sizes. */
+#include "engine/execute_item.h"
+#include "proto/key_coding.h"
+
+/* A step ends after this many calls to the store or this much output, to let requests in. */
+#define STEP_CALLS 8
+#define STEP_BYTES 8192
+#define LINE_MAX_BYTES (3 * KEY_MAX_BYTES + 192)
+
+/* Sizes are rounded up to 32 bytes as far as 1 MiB, and to 32 KiB beyond. */
+#define FINE_BYTES 32
+#define COARSE_BYTES 32768
+#define FINE_BUCKETS 32768
+
+struct scan {
+    const struct executor *executor;
+    struct command *command;
+    struct buffer *out;
+};
+
+static size_t bucket_of(uint64_t bytes)
+{
+    size_t fine = (bytes + FINE_BYTES - 1) / FINE_BYTES;
+
+    return fine <= FINE_BUCKETS ? fine : FINE_BUCKETS + (bytes + COARSE_BYTES - 1) / COARSE_BYTES;
+}
+
+static size_t bucket_bytes(size_t bucket)
+{
+    return bucket <= FINE_BUCKETS ? bucket * FINE_BYTES : (bucket - FINE_BUCKETS) * COARSE_BYTES;
+}
+
+static void count_size(void *context, struct slice key, const struct item *item)
+{
+    struct buffer *counts = ((struct scan *)context)->command->scratch;
+    size_t bucket = bucket_of(item->stored_bytes);
+    size_t needed_bytes = (bucket + 1) * sizeof(uint64_t);
+
+    (void)key;
+    if (needed_bytes > buffer_length(counts)) {
+        size_t extra_bytes = needed_bytes - buffer_length(counts);
+
+        memset(buffer_reserve(counts, extra_bytes), 0, extra_bytes);
+        buffer_commit(counts, extra_bytes);
+    }
+    ((uint64_t *)buffer_bytes(counts))[bucket]++;
+}
+
+static void write_sizes(const struct scan *scan)
+{
+    const struct buffer *counts = scan->command->scratch;
+
+    for (size_t bucket = 0; bucket < buffer_length(counts) / sizeof(uint64_t); bucket++) {
+        uint64_t count = ((const uint64_t *)buffer_bytes(counts))[bucket];
+        char name[DECIMAL_MAX_BYTES + 1], value[DECIMAL_MAX_BYTES + 1];
+
+        if (count == 0)
+            continue;
+        *put_decimal(name, bucket_bytes(bucket)) = '\0';
+        *put_decimal(value, count) = '\0';
+        reply_stat(scan->out, scan->command, name, value);
+    }
+}
+
+/* Other keys, which binary and base64 requests can store, would break the line they are put in. */
+static bool is_plain(struct slice key)
+{
+    for (size_t index = 0; index < key.length; index++) {
+        if ((unsigned char)key.bytes[index] <= ' ' || key.bytes[index] == '\x7f')
+            return false;
+    }
+    return true;
+}
+
+static char *put_cachedump_line(char *to, struct slice key, const struct item *item)
+{
+    to = (is_plain(key) ? put_slice : put_percent_encoded)(PUT_LITERAL(to, "ITEM "), key);
+    to = put_decimal(PUT_LITERAL(to, " ["), item->value.length);
+    to = put_decimal(PUT_LITERAL(to, " b; "), item->meta.expires_s);
+    return PUT_LITERAL(to, " s]\r\n");
+}
+
+static char *put_metadump_line(char *to, const struct executor *executor, struct slice key,
+                               const struct item *item)
+{
+    to = PUT_LITERAL(put_percent_encoded(PUT_LITERAL(to, "key="), key), " exp=");
+    to = item->meta.expires_s ? put_decimal(to, item->meta.expires_s) : PUT_LITERAL(to, "-1");
+    to = put_item_details(to, executor, item, item->accessed_s);
+    return PUT_LITERAL(put_decimal(PUT_LITERAL(to, " flags="), item->meta.client_flags), "\n");
+}
+
+static char *put_keydump_line(char *to, struct slice key)
+{
+    to = PUT_LITERAL(to, "mg ");
+    to = is_plain(key) ? put_slice(to, key) : PUT_LITERAL(put_base64(to, key), " b");
+    return PUT_LITERAL(to, "\r\n");
+}
+
+static void dump_item(void *context, struct slice key, const struct item *item)
+{
+    const struct scan *scan = context;
+    struct command *command = scan->command;
+
+    if (command->number == 0)
+        return;
+    command->number--;
+
+    char *start = buffer_reserve(scan->out, LINE_MAX_BYTES), *to;
+
+    if (command->operation == OP_CACHEDUMP)
+        to = put_cachedump_line(start, key, item);
+    else if (command->operation == OP_METADUMP)
+        to = put_metadump_line(start, scan->executor, key, item);
+    else
+        to = put_keydump_line(start, key);
+    buffer_commit(scan->out, to - start);
+}
+
+/* False if the scan is refused, which it has then said. */
+static bool begin_scan(const struct scan *scan)
+{
+    struct command *command = scan->command;
+
+    execute_log(command);
+    command->scan_started = true;
+    command->partition = 0;
+    if (command->operation == OP_SIZES)
+        return true;
+    if (scan->executor->config->dumps_disabled) {
+        reply_line(scan->out, command,
+                   command->operation == OP_CACHEDUMP
+                       ? SLICE("CLIENT_ERROR stats cachedump not allowed")
+                       : SLICE("ERROR metadump not allowed"));
+        return false;
+    }
+    if (command->operation != OP_CACHEDUMP)
+        reply_outcome(scan->out, command, OUTCOME_OK);
+    return true;
+}
+
+static enum execute_status end_scan(const struct scan *scan)
+{
+    if (scan->command->operation == OP_SIZES)
+        write_sizes(scan);
+    if (scan->command->operation == OP_KEYDUMP)
+        reply_line(scan->out, scan->command, SLICE("EN"));
+    else
+        reply_end_of_stats(scan->out, scan->command);
+    return EXECUTE_DONE;
+}
+
+enum execute_status execute_scan(struct executor *executor, struct command *command,
+                                 struct output *output)
+{
+    struct scan scan = {executor, command, &output->text};
+    bool counts = command->operation == OP_SIZES;
+    size_t stop_bytes = buffer_length(scan.out) + STEP_BYTES;
+
+    if (!command->scan_started)
+        return begin_scan(&scan) ? EXECUTE_MORE : EXECUTE_DONE;
+    for (int call = 0; call < STEP_CALLS && buffer_length(scan.out) < stop_bytes; call++) {
+        if (!counts && command->number == 0)
+            return end_scan(&scan);
+        if (store_scan(executor->store, command->partition, &command->cursor,
+                       counts ? count_size : dump_item, &scan))
+            continue;
+        if (command->partition + 1U == executor->config->partitions)
+            return end_scan(&scan);
+        command->partition++;
+        command->cursor = 0;
+        break;
+    }
+    return EXECUTE_MORE;
+}

@@ -1,0 +1,104 @@
+#include "base/log.h"
+#include "engine/execute_item.h"
+
+static const char *operation_name(const struct command *command)
+{
+    static const char *const modes[] = {[MODE_SET] = "set",
+                                        [MODE_ADD] = "add",
+                                        [MODE_REPLACE] = "replace",
+                                        [MODE_APPEND] = "append",
+                                        [MODE_PREPEND] = "prepend"};
+    static const char *const operations[] = {
+        [OP_GET] = "get",
+        [OP_TOUCH] = "touch",
+        [OP_META_GET] = "get",
+        [OP_TOO_LARGE] = "oversized store",
+        [OP_DELETE] = "delete",
+        [OP_INCREMENT] = "incr",
+        [OP_DECREMENT] = "decr",
+        [OP_INSPECT] = "inspect",
+        [OP_CACHEDUMP] = "stats cachedump",
+        [OP_METADUMP] = "lru_crawler metadump",
+        [OP_KEYDUMP] = "lru_crawler mgdump",
+        [OP_SIZES] = "stats sizes",
+        [OP_LINE] = "request answered with",
+        [OP_OUTCOME] = "request without effect",
+        [OP_CLOSE] = "close",
+        [OP_VERSION] = "version",
+        [OP_FLUSH] = "flush_all",
+        [OP_STATS] = "stats",
+        [OP_VERBOSITY] = "verbosity",
+        [OP_MEMORY_LIMIT] = "cache_memlimit",
+        [OP_SHUTDOWN] = "shutdown",
+        [OP_MECHANISMS] = "list login mechanisms",
+        [OP_LOGIN] = "login",
+    };
+
+    return command->operation == OP_STORE ? modes[command->mode] : operations[command->operation];
+}
+
+/* Values, passwords and lines that were not understood are never logged. */
+void execute_log(const struct command *command)
+{
+    static const char *const dialects[] = {
+        [DIALECT_TEXT] = "text ", [DIALECT_META] = "meta ", [DIALECT_BINARY] = "binary "};
+    struct slice detail = SLICE("");
+
+    if (command->scope == SCOPE_KEY)
+        detail = command->key;
+    else if (command->operation == OP_LINE || command->operation == OP_STATS)
+        detail = command->text;
+    log_line(LOG_LEVEL_COMMANDS, dialects[command->dialect], "%s%s%.*s", operation_name(command),
+             detail.length > 0 ? " " : "", (int)detail.length, detail.bytes);
+}
+
+static inline enum execute_status execute_task(struct task *task, enum transit_claim claim)
+{
+    switch (task->command->operation) {
+    case OP_GET:
+    case OP_TOUCH:
+        return execute_get(task, claim);
+    case OP_META_GET:
+        return execute_meta_get(task, claim);
+    case OP_STORE:
+        return execute_store(task);
+    case OP_TOO_LARGE:
+        return execute_too_large(task);
+    case OP_DELETE:
+        return execute_delete(task);
+    case OP_INSPECT:
+        return execute_inspect(task);
+    default:
+        return execute_arithmetic(task);
+    }
+}
+
+/* A plain set does not care what it replaces, so it saves the lookup. */
+static inline bool needs_lookup(const struct command *command)
+{
+    return command->operation != OP_STORE || command->mode != MODE_SET ||
+           command_has(command, FLAG_COMPARE);
+}
+
+enum execute_status execute_on_partition(struct executor *executor, struct command *command,
+                                         enum transit_claim claim, struct output *output)
+{
+    if (UNLIKELY(command->scope == SCOPE_SCAN))
+        return execute_scan(executor, command, output);
+
+    struct task task; /* not zeroed: the item is large, and set by the lookup */
+
+    task.executor = executor;
+    task.command = command;
+    task.output = output;
+    task.key = (struct store_key){command->key.bytes, command->hash, command->partition,
+                                  command->key.length};
+    task.lookup =
+        needs_lookup(command) ? store_find(executor->store, &task.key, &task.item) : STORE_MISS;
+
+    enum execute_status status = execute_task(&task, claim);
+
+    if (UNLIKELY(log_verbosity() >= LOG_LEVEL_COMMANDS) && status == EXECUTE_DONE)
+        execute_log(command);
+    return status;
+}
