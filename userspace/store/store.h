@@ -9,7 +9,10 @@
 #include "base/slice.h"
 
 #define STORE_MAX_PARTITIONS 256
+/* A longer value is always a chain. */
+#define STORE_MAX_INLINE_BYTES 32768
 
+struct pool;
 struct store;
 struct store_worker;
 struct chain;
@@ -28,7 +31,7 @@ struct store_config {
     unsigned workers;
     unsigned initial_holders; /* partition p starts with worker p % initial_holders; 0 is all */
     unsigned partitions;      /* a power of two; 0 chooses by the budget */
-    unsigned page_bytes;      /* 0 chooses by the budget */
+    unsigned page_bytes;      /* a power of two, kept within 512 to 32768; 0 chooses */
     uint64_t hash_seed;
     uint32_t now_s;
     bool never_evict; /* -M */
@@ -83,11 +86,13 @@ struct item_meta {
     bool keep_cas; /* write `cas` as it is, instead of a fresh one */
 };
 
-/* Either `chain`, or the two parts one after the other. */
+/* Either `chain`, or the two parts one after the other. In the view of a stored value of up to
+ * STORE_MAX_INLINE_BYTES the parts may be only its start: read views with value_copy(). */
 struct value {
     struct chain *chain;
     struct slice parts[2];
     uint32_t length;
+    const struct pool *pool; /* the store's own: where a view goes on after its parts */
 };
 
 /* A view of a stored item, good until the worker's next call that writes or maintains. */
@@ -140,8 +145,8 @@ bool store_scan(struct store_worker *worker, unsigned partition, uint64_t *curso
 /* Copies out the first `length` bytes. */
 void value_copy(const struct value *value, char *to, size_t length);
 
-/* Chains: large values, as counted lists of pages. Any worker may build, read or release one. One
- * that has more than one reference never changes. */
+/* Chains: large values, as counted lists of pages. Any worker may build, read or release one. The
+ * bytes that a reference stands for never change, though more may come to follow them. */
 
 /* Starts with *chain NULL; the first byte creates it, with one reference. Takes what it can, and
  * says how much in `taken`, whatever the status. */
@@ -157,7 +162,7 @@ struct chain_cursor {
 
 struct chain_cursor chain_begin(const struct chain *chain);
 /* The next run of bytes, at most `limit` long, moving past it. The caller knows the length, and
- * must not read beyond it. */
+ * `limit` must not reach beyond it. */
 struct slice chain_read(struct chain_cursor *cursor, size_t limit);
 
 struct store_stats {

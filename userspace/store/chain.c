@@ -1,0 +1,255 @@
+#include "store/chain.h"
+
+#define FREE_STEP_PAGES 32
+
+enum {
+    CURSOR_POOL,
+    CURSOR_PAGE,
+    CURSOR_OFFSET
+};
+
+void chain_retain(struct chain *chain)
+{
+    atomic_fetch_add_explicit(&chain_page(chain)->references, 1, memory_order_relaxed);
+}
+
+struct chain_cursor chain_begin(const struct chain *chain)
+{
+    const struct page *page = chain_page(chain);
+    const struct pool *pool = CONTAINER_OF(page - page->number, struct pool, pages);
+
+    return (struct chain_cursor){{(uintptr_t)pool, page->number, page->begin}};
+}
+
+struct slice chain_read(struct chain_cursor *cursor, size_t limit)
+{
+    const struct pool *pool = (const struct pool *)(uintptr_t)cursor->place[CURSOR_POOL];
+    uint32_t number = cursor->place[CURSOR_PAGE], offset = cursor->place[CURSOR_OFFSET];
+    struct slice run = {page_memory(pool, number) + offset, 0};
+
+    /* Pages that happen to be neighbours make one run. */
+    while (run.length < limit) {
+        const struct page *page = &pool->pages[number];
+        size_t count = min_u64(LOAD_RELAXED(&page->end) - offset, limit - run.length);
+
+        if (count == 0) {
+            uint32_t next = LOAD_RELAXED(&page->next);
+
+            if (next == NO_PAGE)
+                break;
+            number = next;
+            offset = pool->pages[next].begin;
+            if (run.length == 0)
+                run.bytes = page_memory(pool, number) + offset;
+            else if (run.bytes + run.length != page_memory(pool, number) + offset)
+                break;
+        }
+        run.length += count;
+        offset += count;
+    }
+    cursor->place[CURSOR_PAGE] = number;
+    cursor->place[CURSOR_OFFSET] = offset;
+    return run;
+}
+
+struct value_reader value_begin(const struct value *value)
+{
+    struct value_reader reader = {.value = value, .left = value->length};
+
+    if (value->chain)
+        reader.cursor = chain_begin(value->chain);
+    return reader;
+}
+
+/* A value in a log fills each page after its second from the start. */
+static struct slice run_after(const struct pool *pool, const char *end_of_page)
+{
+    const struct page *page = &pool->pages[(end_of_page - 1 - pool->base) >> pool->page_shift];
+
+    return (struct slice){page_memory(pool, LOAD_RELAXED(&page->next)), pool->page_bytes};
+}
+
+struct slice value_read(struct value_reader *reader, size_t limit)
+{
+    const struct value *value = reader->value;
+    struct slice run;
+
+    limit = min_u64(limit, reader->left);
+    if (value->chain) {
+        run = chain_read(&reader->cursor, limit);
+    } else {
+        while (reader->run.length == 0)
+            reader->run = reader->parts_read < ARRAY_LENGTH(value->parts)
+                              ? value->parts[reader->parts_read++]
+                              : run_after(value->pool, reader->run.bytes);
+        run = (struct slice){reader->run.bytes, min_u64(limit, reader->run.length)};
+        reader->run.bytes += run.length;
+        reader->run.length -= run.length;
+    }
+    reader->left -= run.length;
+    return run;
+}
+
+void value_read_into(struct value_reader *reader, char *to, size_t length)
+{
+    while (length > 0) {
+        struct slice run = value_read(reader, length);
+
+        to = mempcpy(to, run.bytes, run.length);
+        length -= run.length;
+    }
+}
+
+static __attribute__((noinline)) void copy_runs(const struct value *value, char *to, size_t length)
+{
+    struct value_reader reader = value_begin(value);
+
+    value_read_into(&reader, to, length);
+}
+
+void value_copy(const struct value *value, char *to, size_t length)
+{
+    if (UNLIKELY(value->chain || length > value->parts[0].length))
+        copy_runs(value, to, length);
+    else if (LIKELY(length > 0))
+        memcpy(to, value->parts[0].bytes, length);
+}
+
+static struct page *add_page(struct chain_link *link, struct grant *grant)
+{
+    struct page *page = grant_take(grant);
+
+    if (link->first == NO_PAGE)
+        link->first = page->number;
+    else
+        STORE_RELAXED(&grant->pool->pages[link->last].next, page->number);
+    link->last = page->number;
+    return page;
+}
+
+void link_append(struct chain_link *link, struct grant *grant, const struct value *value)
+{
+    struct pool *pool = grant->pool;
+    struct value_reader reader = value_begin(value);
+
+    while (reader.left > 0) {
+        struct page *page = &pool->pages[link->last];
+
+        if (link->last == NO_PAGE || LOAD_RELAXED(&page->end) == pool->page_bytes)
+            page = add_page(link, grant);
+        uint32_t end = LOAD_RELAXED(&page->end);
+        uint32_t count = min_u64(reader.left, pool->page_bytes - end);
+
+        value_read_into(&reader, page_memory(pool, page->number) + end, count);
+        STORE_RELAXED(&page->end, end + count);
+    }
+    link->length += value->length;
+}
+
+/* The reference that `back` held becomes that of the page before it. */
+static struct chain_link join(struct pool *pool, struct chain_link front, struct chain_link back)
+{
+    if (front.first == NO_PAGE || back.first == NO_PAGE)
+        return front.first == NO_PAGE ? back : front;
+    STORE_RELAXED(&pool->pages[front.last].next, back.first);
+    front.last = back.last;
+    front.length += back.length;
+    return front;
+}
+
+void link_prepend(struct chain_link *link, struct grant *grant, const struct value *value)
+{
+    struct pool *pool = grant->pool;
+    struct page *first = &pool->pages[link->first];
+    struct chain_link front = {0};
+
+    if (value->length == 0)
+        return;
+    /* A reader finds its start in the first page, so that moves only if there is no reader. */
+    if (first->begin >= value->length && atomic_load(&first->references) == 1) {
+        first->begin -= value->length;
+        value_copy(value, page_memory(pool, first->number) + first->begin, value->length);
+        link->length += value->length;
+        return;
+    }
+    /* Leave the unused part at the front, for the next prepend. */
+    first = add_page(&front, grant);
+    first->begin = -value->length & (pool->page_bytes - 1);
+    STORE_RELAXED(&first->end, first->begin);
+    link_append(&front, grant, value);
+    *link = join(pool, front, *link);
+}
+
+void link_adopt(struct chain_link *link, struct pool *pool, const struct value *upload,
+                bool at_front)
+{
+    struct page *first = chain_page(upload->chain);
+    struct chain_link added = {first->number, first->last, upload->length, 0};
+
+    STORE_RELAXED(&first->adopted, true);
+    chain_retain(upload->chain);
+    *link = at_front ? join(pool, added, *link) : join(pool, *link, added);
+}
+
+static bool drop_reference(struct page *page)
+{
+    return atomic_fetch_sub_explicit(&page->references, 1, memory_order_acq_rel) == 1;
+}
+
+static void push_doomed(struct pool *pool, struct page *page)
+{
+    atomic_fetch_add(&pool->doomed_lists, 1);
+    page_stack_push(&pool->doomed, page);
+}
+
+void pages_doom(struct pool *pool, uint32_t first)
+{
+    if (first != NO_PAGE && drop_reference(&pool->pages[first]))
+        push_doomed(pool, &pool->pages[first]);
+}
+
+static void doom_named_chains(struct pool *pool, const struct page *page)
+{
+    for (uint32_t offset = page->begin; offset < LOAD_RELAXED(&page->end);) {
+        const struct record *record = record_at(pool, page_address(pool, page->number) + offset);
+
+        if (!record->dead && record->form & RECORD_CHAINED)
+            pages_doom(pool, record_link(record)->first);
+        offset += record_log_bytes(record);
+    }
+}
+
+static void free_some(struct pool *pool, struct page *page)
+{
+    for (unsigned work = 0; work < FREE_STEP_PAGES; work++) {
+        uint32_t next = LOAD_RELAXED(&page->next);
+
+        if (page->names_chains) {
+            doom_named_chains(pool, page);
+            work = FREE_STEP_PAGES;
+        }
+        pool_free(pool, page);
+        page = &pool->pages[next];
+        if (next == NO_PAGE || !drop_reference(page))
+            return;
+    }
+    push_doomed(pool, page);
+}
+
+void pages_release(struct pool *pool, uint32_t first)
+{
+    if (drop_reference(&pool->pages[first]))
+        free_some(pool, &pool->pages[first]);
+}
+
+bool pages_free_step(struct pool *pool)
+{
+    struct page *page = page_stack_pop(pool, &pool->doomed);
+
+    if (!page)
+        return false;
+    free_some(pool, page);
+    /* Only now, so that nobody who is short of memory concludes that none is coming. */
+    atomic_fetch_sub(&pool->doomed_lists, 1);
+    return true;
+}

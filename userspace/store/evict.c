@@ -1,0 +1,167 @@
+#include "store/evict.h"
+
+#define STEP_RECORDS 16
+#define STEP_BYTES 8192
+#define PROMOTION_HITS 2
+#define MAX_FRUITLESS_MOVES 32
+
+struct candidate {
+    uint64_t address, hash;
+};
+
+/* Looks ahead within the tail page, so that the cache misses on the index overlap. */
+static unsigned gather(const struct partition *partition, const struct pool *pool, enum queue queue,
+                       struct candidate *candidates)
+{
+    const struct fifo *fifo = &partition->queues[queue];
+    uint64_t address = fifo_tail_address(fifo, pool), bytes = 0;
+    uint64_t end = page_address(pool, fifo->tail) + LOAD_RELAXED(&pool->pages[fifo->tail].end);
+    unsigned count = 0;
+
+    for (; count < STEP_RECORDS && address < end && bytes < STEP_BYTES; count++) {
+        const struct record *record = record_at(pool, address);
+
+        candidates[count] = (struct candidate){address, 0};
+        address += record_log_bytes(record);
+        __builtin_prefetch(record_at(pool, address));
+        if (record->dead)
+            continue;
+        candidates[count].hash = index_hash(partition->index.seed, record->key, record->key_bytes);
+        __builtin_prefetch(index_home(&partition->index, candidates[count].hash), 1);
+        bytes += record_item_bytes(record);
+    }
+    return count;
+}
+
+/* Copies a record to the head of a log, without its slack. NULL if there is no memory. */
+static struct record *move(struct store_worker *worker, struct partition *partition,
+                           struct slot slot, enum queue to)
+{
+    struct pool *pool = worker->pool;
+    struct fifo *fifo = &partition->queues[to];
+    struct record *old = record_at(pool, slot_address(slot));
+    uint32_t bytes = record_used_bytes(old), head_bytes = bytes - old->inline_bytes;
+    struct grant grant = {pool, 0};
+    bool was_empty = fifo->tail == NO_PAGE;
+
+    if (!pool_reserve(&grant, fifo_pages_needed(fifo, pool, head_bytes, bytes), 0))
+        return NULL;
+    uint64_t address = fifo_push(fifo, &grant, head_bytes, bytes);
+    struct record *record = record_at(pool, address);
+
+    memcpy(record, old, record_field(old, RECORD_HAS_SLACK) - (char *)old);
+    record->form &= ~RECORD_HAS_SLACK;
+    record->queue = to;
+    record->rewritten = false;
+    if (record->form & RECORD_CHAINED) {
+        *record_link(record) = *record_link(old);
+        record_link(record)->stamp = LOAD_RELAXED(&pool->clock);
+        pool_page_at(pool, address)->names_chains = true;
+    } else {
+        struct value value;
+
+        record_view_value(pool, slot_address(slot), &value);
+        fifo_write_value(pool, address, head_bytes, &value);
+    }
+    fifo->item_bytes += record_item_bytes(record);
+    partition_retire(partition, old);
+    slot_set_address(slot, address);
+    if (was_empty)
+        partition_publish_tail(worker, partition, to);
+    return record;
+}
+
+static void evict(struct store_worker *worker, struct partition *partition, uint64_t hash,
+                  struct slot slot)
+{
+    const struct record *record = record_at(worker->pool, slot_address(slot));
+
+    counter_add(&worker->evictions, 1);
+    counter_add(&worker->evicted_unfetched, !(record->state & ITEM_FETCHED));
+    STORE_RELAXED(&worker->last_evicted_idle_s, record_idle_s(record, worker->now_s));
+    STORE_RELAXED(&worker->last_evicted_at_s, worker->now_s);
+    if (record->queue == QUEUE_SMALL)
+        index_add_ghost(&partition->index, hash);
+    partition_drop(worker, partition, hash, slot);
+    worker->fruitless_moves = 0;
+}
+
+/* Where a live record at the tail goes next. */
+struct verdict {
+    bool keep;
+    enum queue queue;
+    unsigned hits;
+};
+
+static struct verdict judge(const struct record *record, enum tail_mode mode)
+{
+    unsigned hits = record->hits;
+
+    if (mode == TAIL_COMPACT)
+        return (struct verdict){true, record->queue, hits};
+    if (record->queue == QUEUE_SMALL && hits >= PROMOTION_HITS)
+        return (struct verdict){true, QUEUE_MAIN, 0};
+    if (record->queue == QUEUE_MAIN && hits > 0)
+        return (struct verdict){true, QUEUE_MAIN, hits - 1};
+    return (struct verdict){record->rewritten, record->queue, hits};
+}
+
+/* Leaves the record dead, or returns false. */
+static bool vacate(struct store_worker *worker, struct partition *partition,
+                   struct candidate candidate, enum tail_mode mode)
+{
+    const struct record *record = record_at(worker->pool, candidate.address);
+    struct slot slot = index_locate(&partition->index, candidate.hash, candidate.address);
+
+    if (record_expired(record, worker->now_s)) {
+        counter_add(&worker->reclaimed, 1);
+        partition_expire(worker, partition, candidate.hash, slot);
+        return true;
+    }
+    struct verdict verdict = judge(record, mode);
+    bool overruled = mode == TAIL_URGENT && worker->fruitless_moves >= MAX_FRUITLESS_MOVES;
+    struct record *moved =
+        verdict.keep && !overruled ? move(worker, partition, slot, verdict.queue) : NULL;
+
+    if (moved) {
+        moved->hits = verdict.hits;
+        worker->fruitless_moves += mode == TAIL_URGENT;
+    } else if (mode != TAIL_COMPACT) {
+        evict(worker, partition, candidate.hash, slot);
+    }
+    return record->dead;
+}
+
+uint64_t tail_step(struct store_worker *worker, struct partition *partition, enum queue queue,
+                   enum tail_mode mode)
+{
+    struct fifo *fifo = &partition->queues[queue];
+    struct candidate candidates[STEP_RECORDS];
+    uint64_t passed_bytes = 0;
+
+    if (fifo->tail == NO_PAGE)
+        return 0;
+    unsigned count = gather(partition, worker->pool, queue, candidates);
+
+    for (unsigned i = 0; i < count; i++) {
+        const struct record *record = record_at(worker->pool, candidates[i].address);
+        uint32_t log_bytes = record_log_bytes(record);
+
+        if (!record->dead && !vacate(worker, partition, candidates[i], mode))
+            break;
+        passed_bytes += record_item_bytes(record);
+        fifo->dead_bytes -= log_bytes;
+        fifo_pop(fifo, worker->pool, log_bytes);
+    }
+    partition_publish_tail(worker, partition, queue);
+    partition_publish(worker, partition);
+    return passed_bytes;
+}
+
+bool tail_tidy(struct store_worker *worker, struct partition *partition)
+{
+    for (enum queue queue = 0; queue < QUEUE_COUNT; queue++)
+        if (UNLIKELY(partition_is_littered(partition, worker->pool, queue, LITTER_ALWAYS)))
+            return tail_step(worker, partition, queue, TAIL_COMPACT) > 0;
+    return false;
+}

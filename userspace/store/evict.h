@@ -1,0 +1,17 @@
+/* Advancing the tail of one log: what stays, what is promoted and what goes. */
+#pragma once
+#include "store/partition.h"
+
+enum tail_mode {
+    TAIL_COMPACT, /* keep every live item */
+    TAIL_EVICT,
+    TAIL_URGENT, /* after a long run of items worth keeping, evict one regardless */
+};
+
+/* Passes a few records. Returns the bytes that they stood for: 0 if the log is empty, or if there
+ * was no memory to move a record that had to be kept. */
+uint64_t tail_step(struct store_worker *worker, struct partition *partition, enum queue queue,
+                   enum tail_mode mode);
+
+/* One step of compaction, if either log is more than a quarter dead. True if it took one. */
+bool tail_tidy(struct store_worker *worker, struct partition *partition);

@@ -1,0 +1,295 @@
+#include "store/index.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "store/chain.h"
+
+/* Entries to a home bucket, in halves. */
+#define SPLIT_LOAD 9
+#define MERGE_LOAD 7
+
+void index_init(struct index *index, const struct pool *pool, uint64_t seed)
+{
+    *index = (struct index){
+        .shift = pool->page_shift - __builtin_ctz(sizeof(struct bucket)),
+        .seed = seed,
+    };
+}
+
+static struct page *array_last_page(const struct bucket_array *array, struct pool *pool)
+{
+    return pool_page_at(pool, (char *)array->pages[array->page_count - 1] - pool->base);
+}
+
+static bool array_is_full(const struct index *index, const struct bucket_array *array)
+{
+    return array->count == array->page_count << index->shift;
+}
+
+/* Each page links to the one before, so that a whole array can be doomed at once. */
+static void array_add_page(struct bucket_array *array, struct grant *grant)
+{
+    struct page *page = grant_take(grant);
+
+    if (array->page_count > 0)
+        STORE_RELAXED(&page->next, array_last_page(array, grant->pool)->number);
+    if (array->page_count == array->page_capacity) {
+        array->page_capacity = max_u64(2 * array->page_capacity, 8);
+        array->pages = reallocate(array->pages, array->page_capacity * sizeof(*array->pages));
+    }
+    array->pages[array->page_count++] = (struct bucket *)page_memory(grant->pool, page->number);
+}
+
+static struct bucket *array_push(struct index *index, struct bucket_array *array,
+                                 struct grant *grant)
+{
+    if (array_is_full(index, array))
+        array_add_page(array, grant);
+    return memset(index_bucket(index, array, array->count++), 0, sizeof(struct bucket));
+}
+
+static void array_trim(const struct index *index, struct bucket_array *array, struct pool *pool)
+{
+    while (array->page_count > 0 && array->count <= (array->page_count - 1) << index->shift) {
+        pool_free(pool, array_last_page(array, pool));
+        array->page_count--;
+    }
+}
+
+static void array_doom(struct bucket_array *array, struct pool *pool)
+{
+    if (array->page_count > 0)
+        pages_doom(pool, array_last_page(array, pool)->number);
+    array->count = array->page_count = 0;
+}
+
+void index_clear(struct index *index, struct pool *pool)
+{
+    array_doom(&index->homes, pool);
+    array_doom(&index->overflow, pool);
+    index->mask = 0;
+    index->entries = 0;
+}
+
+void index_destroy(struct index *index)
+{
+    free(index->homes.pages);
+    free(index->overflow.pages);
+}
+
+static struct bucket *last_of_chain(const struct index *index, struct bucket *bucket)
+{
+    while (bucket->next)
+        bucket = index_next(index, bucket);
+    return bucket;
+}
+
+static void place(struct index *index, struct grant *grant, struct bucket *home, uint16_t tag,
+                  uint64_t address)
+{
+    struct bucket *bucket = last_of_chain(index, home);
+
+    if (!bucket_match(bucket, 0)) {
+        struct bucket *added = array_push(index, &index->overflow, grant);
+
+        added->previous = bucket;
+        bucket->next = index->overflow.count;
+        bucket = added;
+    }
+    struct slot slot = {bucket, __builtin_ctz(bucket_match(bucket, 0))};
+
+    bucket->tags[slot.lane] = tag;
+    slot_set_address(slot, address);
+}
+
+/* The array's last bucket fills the hole. */
+static void drop_overflow(struct index *index, struct bucket *empty)
+{
+    struct bucket *last = index_bucket(index, &index->overflow, --index->overflow.count);
+    uint32_t link = empty->previous->next;
+
+    empty->previous->next = 0;
+    if (last == empty)
+        return;
+    *empty = *last;
+    empty->previous->next = link;
+    if (empty->next)
+        index_next(index, empty)->previous = empty;
+}
+
+struct entry {
+    uint64_t address;
+    uint16_t tag;
+};
+
+/* Takes an entry from the end of a chain. False if it has none. */
+static bool take_last(struct index *index, struct bucket *first, struct entry *entry)
+{
+    struct bucket *bucket = last_of_chain(index, first);
+    unsigned used = bucket_used(bucket);
+
+    if (!used)
+        return false;
+    unsigned lane = __builtin_ctz(used);
+
+    *entry = (struct entry){bucket_address(bucket, lane), bucket->tags[lane]};
+    bucket->tags[lane] = 0;
+    if (bucket != first && used == 1U << lane)
+        drop_overflow(index, bucket);
+    return true;
+}
+
+static void set_mask(struct index *index)
+{
+    uint32_t count = index->homes.count;
+
+    index->mask = count > 1 ? UINT32_MAX >> __builtin_clz(count - 1) : 0;
+}
+
+/* The bucket that the last one was split from. */
+static struct bucket *parent_of_last(const struct index *index)
+{
+    return index_bucket(index, &index->homes, (index->homes.count - 1) & index->mask >> 1);
+}
+
+/* Never needs more overflow buckets than the chain had. Both halves inherit the ghosts. */
+static void split(struct index *index, struct grant *grant)
+{
+    struct bucket *added = array_push(index, &index->homes, grant);
+    struct entry entry;
+
+    set_mask(index);
+    struct bucket *parent = parent_of_last(index), old = *parent;
+
+    if (old.next)
+        index_next(index, &old)->previous = &old;
+    memset(parent->tags, 0, sizeof(parent->tags));
+    parent->next = 0;
+    *added = *parent;
+    for (const struct bucket *bucket = &old; bucket; bucket = index_next(index, bucket))
+        for (unsigned m = bucket_used(bucket); m; m &= m - 1)
+            __builtin_prefetch(record_at(grant->pool, bucket_address(bucket, __builtin_ctz(m))));
+    while (take_last(index, &old, &entry)) {
+        const struct record *record = record_at(grant->pool, entry.address);
+        uint64_t hash = index_hash(index->seed, record->key, record->key_bytes);
+
+        place(index, grant, index_home(index, hash), entry.tag, entry.address);
+    }
+    array_trim(index, &index->overflow, grant->pool);
+}
+
+/* Needs at most one more overflow bucket. */
+static void merge(struct index *index, struct pool *pool)
+{
+    struct bucket *last = index_bucket(index, &index->homes, index->homes.count - 1);
+    struct bucket *parent = parent_of_last(index);
+    struct grant grant = {pool, 0};
+    struct entry entry;
+    bool may_overflow =
+        last->next || parent->next ||
+        __builtin_popcount(bucket_used(last)) > __builtin_popcount(bucket_match(parent, 0));
+
+    if (!pool_reserve(&grant, may_overflow && array_is_full(index, &index->overflow), 0))
+        return;
+    while (take_last(index, last, &entry))
+        place(index, &grant, parent, entry.tag, entry.address);
+    grant_close(&grant);
+    index->homes.count--;
+    set_mask(index);
+}
+
+static bool wants_split(const struct index *index, uint64_t entries)
+{
+    return 2 * entries > (uint64_t)index->homes.count * SPLIT_LOAD;
+}
+
+uint32_t index_pages_needed(const struct index *index, uint64_t hash)
+{
+    if (index->homes.count == 0)
+        return 1;
+    return (array_is_full(index, &index->homes) && wants_split(index, index->entries + 1)) +
+           (array_is_full(index, &index->overflow) && !bucket_match(index_home(index, hash), 0));
+}
+
+void index_insert(struct index *index, struct grant *grant, uint64_t hash, uint64_t address)
+{
+    if (index->homes.count == 0)
+        array_push(index, &index->homes, grant);
+    place(index, grant, index_home(index, hash), index_tag(hash), address);
+    if (wants_split(index, ++index->entries))
+        split(index, grant);
+}
+
+void index_remove(struct index *index, struct pool *pool, uint64_t hash, struct slot slot)
+{
+    if (slot.bucket->next) {
+        struct bucket *last = last_of_chain(index, slot.bucket);
+        unsigned lane = __builtin_ctz(bucket_used(last));
+
+        slot.bucket->tags[slot.lane] = last->tags[lane];
+        slot_set_address(slot, bucket_address(last, lane));
+        slot = (struct slot){last, lane};
+    }
+    slot.bucket->tags[slot.lane] = 0;
+    if (!bucket_used(slot.bucket) && slot.bucket != index_home(index, hash))
+        drop_overflow(index, slot.bucket);
+    if (--index->entries == 0)
+        index->homes.count = index->mask = 0;
+    else if (index->homes.count > 1 &&
+             2 * index->entries < (uint64_t)index->homes.count * MERGE_LOAD)
+        merge(index, pool);
+    array_trim(index, &index->homes, pool);
+    array_trim(index, &index->overflow, pool);
+}
+
+struct slot index_locate(const struct index *index, uint64_t hash, uint64_t address)
+{
+    for (struct bucket *bucket = index_home(index, hash);; bucket = index_next(index, bucket)) {
+        assert(bucket);
+        for (unsigned m = bucket_match(bucket, index_tag(hash)); m; m &= m - 1)
+            if (bucket_address(bucket, __builtin_ctz(m)) == address)
+                return (struct slot){bucket, __builtin_ctz(m)};
+    }
+}
+
+void index_add_ghost(struct index *index, uint64_t hash)
+{
+    struct bucket *home = index_home(index, hash);
+
+    for (unsigned age = BUCKET_GHOSTS - 1; age > 0; age--)
+        home->ghosts[age] = home->ghosts[age - 1];
+    home->ghosts[0] = index_tag(hash);
+}
+
+bool index_has_ghost(const struct index *index, uint64_t hash)
+{
+    bool found = false;
+
+    if (index->homes.count == 0)
+        return false;
+    const struct bucket *home = index_home(index, hash);
+
+    for (unsigned age = 0; age < BUCKET_GHOSTS; age++)
+        found |= home->ghosts[age] == index_tag(hash);
+    return found;
+}
+
+/* The cursor counts with its bits reversed. In that order a bucket stands for one interval of
+ * hashes, which a split halves and a merge doubles, so what is behind the cursor stays behind. */
+struct bucket *index_scan(const struct index *index, uint64_t *cursor)
+{
+    if (index->homes.count == 0) {
+        *cursor = 0;
+        return NULL;
+    }
+    struct bucket *home = index_home(index, *cursor);
+    uint32_t half = index->mask >> 1;
+    bool is_split = (*cursor & half) + half + 1 < index->homes.count;
+    uint32_t mask = is_split ? index->mask : half;
+    uint32_t zeros = ~*cursor & mask;
+    uint32_t carry = zeros ? 1U << (31 - __builtin_clz(zeros)) : 0;
+
+    *cursor = carry ? (*cursor & (carry - 1)) | carry : 0;
+    return home;
+}

@@ -1,0 +1,89 @@
+/* Reading items. */
+#include "store/lookup.h"
+
+uint64_t store_hash(const struct store_worker *worker, const char *key, size_t length)
+{
+    return index_hash(worker->seed, key, length);
+}
+
+void store_prefetch_index(struct store_worker *worker, const struct store_key *key)
+{
+    const struct index *index = &worker->partitions[key->partition].index;
+
+    if (LIKELY(index->homes.count))
+        __builtin_prefetch(index_home(index, key->hash));
+}
+
+void store_prefetch_item(struct store_worker *worker, const struct store_key *key)
+{
+    const struct index *index = &worker->partitions[key->partition].index;
+
+    if (UNLIKELY(!index->homes.count))
+        return;
+    const struct bucket *home = index_home(index, key->hash);
+    unsigned lanes = bucket_match(home, index_tag(key->hash));
+
+    if (lanes) {
+        const char *record = worker->pool->base + bucket_address(home, __builtin_ctz(lanes));
+
+        __builtin_prefetch(record);
+        __builtin_prefetch(record + CACHE_LINE_BYTES);
+    } else if (home->next) {
+        __builtin_prefetch(index_next(index, home));
+    }
+}
+
+static __attribute__((noinline)) enum store_lookup drop_expired(struct store_worker *worker,
+                                                                struct partition *partition,
+                                                                uint64_t hash, struct slot slot)
+{
+    partition_expire(worker, partition, hash, slot);
+    partition_publish(worker, partition);
+    return STORE_EXPIRED;
+}
+
+enum store_lookup store_find(struct store_worker *worker, const struct store_key *key,
+                             struct item *item)
+{
+    struct partition *partition = partition_enter(worker, key->partition);
+    struct slot slot = index_find(&partition->index, worker->pool, key);
+
+    if (!slot.bucket)
+        return STORE_MISS;
+    uint64_t address = slot_address(slot);
+
+    if (UNLIKELY(record_expired(record_at(worker->pool, address), worker->now_s)))
+        return drop_expired(worker, partition, key->hash, slot);
+    item_view(worker, key->partition, address, item);
+    return STORE_HIT;
+}
+
+void store_note_use(struct store_worker *worker, const struct item *item)
+{
+    struct record *record = record_at(worker->pool, item_address(item));
+
+    record->hits += record->hits < RECORD_MAX_HITS;
+    record->accessed = worker->now_s;
+    record->state |= ITEM_FETCHED;
+}
+
+bool store_scan(struct store_worker *worker, unsigned partition, uint64_t *cursor,
+                store_visitor *visit, void *context)
+{
+    const struct index *index = &partition_enter(worker, partition)->index;
+
+    for (struct bucket *bucket = index_scan(index, cursor); bucket;
+         bucket = index_next(index, bucket)) {
+        for (unsigned m = bucket_used(bucket); m; m &= m - 1) {
+            uint64_t address = bucket_address(bucket, __builtin_ctz(m));
+            const struct record *record = record_at(worker->pool, address);
+            struct item item;
+
+            if (record_expired(record, worker->now_s))
+                continue;
+            item_view(worker, partition, address, &item);
+            visit(context, (struct slice){record->key, record->key_bytes}, &item);
+        }
+    }
+    return *cursor != 0;
+}

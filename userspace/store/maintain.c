@@ -1,0 +1,126 @@
+/* Background work, in steps short enough to run between requests. */
+#include "store/evict.h"
+#include "store/reclaim.h"
+
+#define CRAWL_STEP_BUCKETS 4
+#define CRAWL_STEP_RECORDS 64
+/* After a pass that found little, a worker reads no more than this many items a second. */
+#define IDLE_CRAWL_ITEMS_PER_S 1000000
+#define CHORE_STEP_PARTITIONS 32
+
+static unsigned gather_crawl(struct partition *partition, const struct pool *pool,
+                             uint64_t *addresses)
+{
+    const struct index *index = &partition->index;
+    struct bucket *homes[CRAWL_STEP_BUCKETS];
+    unsigned home_count = 0, count = 0;
+
+    do {
+        homes[home_count] = index_scan(index, &partition->crawl.cursor);
+        __builtin_prefetch(homes[home_count++]);
+    } while (home_count < CRAWL_STEP_BUCKETS && partition->crawl.cursor != 0);
+    for (unsigned i = 0; i < home_count; i++) {
+        for (struct bucket *bucket = homes[i]; bucket; bucket = index_next(index, bucket)) {
+            for (unsigned m = bucket_used(bucket); m; m &= m - 1) {
+                if (count == CRAWL_STEP_RECORDS) {
+                    partition->crawl.earliest_s = 1; /* the rest wait for the next pass */
+                    return count;
+                }
+                addresses[count] = bucket_address(bucket, __builtin_ctz(m));
+                __builtin_prefetch(record_at(pool, addresses[count++]));
+            }
+        }
+    }
+    return count;
+}
+
+static uint32_t rest_after_pass_s(const struct store *store, const struct partition *partition)
+{
+    uint64_t entries = partition->index.entries;
+    uint64_t per_worker = entries * store->config.partitions / store->config.workers;
+
+    return 1 + (partition->crawl.dropped * 16 >= entries ? 0 : per_worker / IDLE_CRAWL_ITEMS_PER_S);
+}
+
+/* A pass over the index starts only once something in the partition may have expired. */
+static bool crawl_step(struct store_worker *worker, struct partition *partition)
+{
+    struct crawl *crawl = &partition->crawl;
+    uint64_t addresses[CRAWL_STEP_RECORDS];
+
+    if (crawl->cursor == 0) {
+        if (worker->now_s < crawl->earliest_s || worker->now_s < crawl->not_before_s)
+            return false;
+        *crawl = (struct crawl){.earliest_s = NEVER_S};
+    }
+    unsigned count = gather_crawl(partition, worker->pool, addresses);
+
+    for (unsigned i = 0; i < count; i++) {
+        const struct record *record = record_at(worker->pool, addresses[i]);
+
+        if (!record_expired(record, worker->now_s)) {
+            partition_note_expiry(partition, record->expires_s);
+            continue;
+        }
+        uint64_t hash = index_hash(worker->seed, record->key, record->key_bytes);
+
+        partition_expire(worker, partition, hash,
+                         index_locate(&partition->index, hash, addresses[i]));
+        counter_add(&worker->crawler_reclaimed, 1);
+        crawl->dropped++;
+    }
+    partition_publish(worker, partition);
+    if (crawl->cursor == 0)
+        crawl->not_before_s = worker->now_s + rest_after_pass_s(worker->store, partition);
+    return true;
+}
+
+/* Stays with a partition while it has work. Crawling goes first, so that compaction does not copy
+ * what is about to be dropped. */
+static void chore_step(struct store_worker *worker)
+{
+    for (unsigned seen = 0; seen < CHORE_STEP_PARTITIONS && worker->chores_left > 0; seen++) {
+        unsigned number = worker->chore_cursor;
+
+        if (worker_holds(worker, number)) {
+            struct partition *partition = partition_enter(worker, number);
+
+            if (crawl_step(worker, partition) || tail_tidy(worker, partition))
+                return;
+        }
+        worker->chore_cursor = (number + 1) & (worker->store->config.partitions - 1);
+        worker->chores_left--;
+    }
+}
+
+static bool reclaim_in_background(struct store_worker *worker)
+{
+    struct pool *pool = worker->pool;
+
+    if (UNLIKELY(LOAD_RELAXED(&worker->asked_pages)))
+        worker->goal_pages =
+            (int64_t)max_u64(worker->goal_pages, atomic_exchange(&worker->asked_pages, 0));
+    int64_t goal_pages = worker->goal_pages;
+
+    if (!worker->store->config.never_evict)
+        goal_pages = (int64_t)max_u64(goal_pages, reclaim_headroom(pool));
+    if (LOAD_RELAXED(&pool->available) < goal_pages &&
+        reclaim_step(worker, goal_pages) == RECLAIM_STEPPED)
+        return true;
+    worker->goal_pages = 0;
+    return false;
+}
+
+bool store_maintain(struct store_worker *worker)
+{
+    if (UNLIKELY(LOAD_RELAXED(&worker->look_around)) &&
+        atomic_exchange(&worker->look_around, false))
+        worker_plan_chores(worker);
+    bool busy = reclaim_in_background(worker) || pages_free_step(worker->pool);
+
+    busy |= pool_shrink_step(worker->pool);
+    if (LIKELY(worker->chores_left == 0))
+        return busy;
+    chore_step(worker);
+    return true; /* even the last chore may have doomed pages */
+}

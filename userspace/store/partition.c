@@ -1,0 +1,103 @@
+#include "store/partition.h"
+
+void partition_flush(struct store_worker *worker, struct partition *partition)
+{
+    uint32_t epoch = store_epoch(worker->store);
+
+    index_clear(&partition->index, worker->pool);
+    for (enum queue queue = 0; queue < QUEUE_COUNT; queue++) {
+        pages_doom(worker->pool, partition->queues[queue].tail);
+        partition->queues[queue] = (struct fifo){0};
+        partition_publish_tail(worker, partition, queue);
+    }
+    partition->crawl = (struct crawl){.earliest_s = NEVER_S};
+    partition_publish(worker, partition);
+    /* Last, so that whoever sees the new epoch sees the new gauges. */
+    atomic_store(&worker->store->summaries[partition->number].epoch, epoch);
+    atomic_store(&partition->epoch, epoch);
+}
+
+void partition_retire(struct partition *partition, struct record *record)
+{
+    struct fifo *fifo = &partition->queues[record->queue];
+
+    fifo->item_bytes -= record_item_bytes(record);
+    fifo->dead_bytes += record_used_bytes(record);
+    record->dead = true;
+}
+
+void partition_drop(struct store_worker *worker, struct partition *partition, uint64_t hash,
+                    struct slot slot)
+{
+    struct record *record = record_at(worker->pool, slot_address(slot));
+
+    partition_retire(partition, record);
+    if (record->form & RECORD_CHAINED)
+        pages_release(worker->pool, record_link(record)->first);
+    index_remove(&partition->index, worker->pool, hash, slot);
+}
+
+void partition_expire(struct store_worker *worker, struct partition *partition, uint64_t hash,
+                      struct slot slot)
+{
+    if (!(record_at(worker->pool, slot_address(slot))->state & ITEM_FETCHED))
+        counter_add(&worker->expired_unfetched, 1);
+    partition_drop(worker, partition, hash, slot);
+}
+
+static void count_queue(struct store_worker *worker, struct partition *partition, enum queue queue)
+{
+    uint64_t bytes = partition->queues[queue].item_bytes;
+    uint64_t change = bytes - partition->counted_bytes[queue];
+    uint64_t page_bytes = worker->pool->page_bytes;
+
+    /* Within a page either way is near enough, and spares the shared cache line. */
+    if (LIKELY(change + page_bytes <= 2 * page_bytes && (bytes || !change)))
+        return;
+    atomic_fetch_add_explicit(&worker->store->queue_bytes[queue], change, memory_order_relaxed);
+    partition->counted_bytes[queue] = bytes;
+}
+
+void partition_publish(struct store_worker *worker, struct partition *partition)
+{
+    const struct index *index = &partition->index;
+    const struct fifo *queues = partition->queues;
+
+    STORE_RELAXED(&partition->items, index->entries);
+    STORE_RELAXED(&partition->item_bytes,
+                  queues[QUEUE_SMALL].item_bytes + queues[QUEUE_MAIN].item_bytes);
+    STORE_RELAXED(&partition->index_pages, index->homes.page_count + index->overflow.page_count);
+    count_queue(worker, partition, QUEUE_SMALL);
+    count_queue(worker, partition, QUEUE_MAIN);
+    if (worker->store->config.never_evict) {
+        _Atomic bool *shown = &worker->store->summaries[partition->number].has_garbage;
+        bool has_garbage =
+            partition_is_littered(partition, worker->pool, QUEUE_SMALL, LITTER_BEFORE_REFUSING);
+
+        if (LOAD_RELAXED(shown) != has_garbage)
+            atomic_store(shown, has_garbage);
+    }
+}
+
+void partition_publish_tail(struct store_worker *worker, struct partition *partition,
+                            enum queue queue)
+{
+    const struct fifo *fifo = &partition->queues[queue];
+    _Atomic uint64_t *shown = &worker->store->summaries[partition->number].tail_stamp[queue];
+    uint64_t stamp = NO_STAMP;
+
+    if (fifo->tail != NO_PAGE) {
+        struct page *page = &worker->pool->pages[fifo->tail];
+        const struct record *record =
+            record_at(worker->pool, fifo_tail_address(fifo, worker->pool));
+
+        if (record->form & RECORD_CHAINED && !record->rewritten)
+            page->stamp = max_u64(page->stamp, record_link(record)->stamp);
+        stamp = page->stamp;
+        if (queue == QUEUE_MAIN || partition->queues[QUEUE_MAIN].tail == NO_PAGE)
+            STORE_RELAXED(&partition->oldest_access_s,
+                          worker->now_s - record_idle_s(record, worker->now_s));
+    }
+    if (LOAD_RELAXED(shown) != stamp)
+        atomic_store(shown, stamp);
+}

@@ -1,0 +1,164 @@
+/* The store's own structures, and the changes to a partition that its other files share. */
+#pragma once
+#include "store/fifo.h"
+#include "store/index.h"
+
+/* S3-FIFO: a new key starts in the small queue, and must earn a place in the main one. */
+enum queue {
+    QUEUE_SMALL,
+    QUEUE_MAIN,
+    QUEUE_COUNT,
+};
+
+#define NO_STAMP UINT64_MAX
+#define NEVER_S UINT32_MAX
+/* A value of up to this many pages lies in the log, where it wastes nothing. */
+#define INLINE_PAGES 4
+/* Writes leave enough for moving any one record, which is how memory is won back. */
+#define SPARE_PAGES (INLINE_PAGES + 1)
+
+struct crawl {
+    uint64_t cursor;  /* not 0 during a pass */
+    uint64_t dropped; /* in this pass */
+    uint32_t
+        earliest_s; /* nothing expires sooner, of what the pass has seen or was since written */
+    uint32_t not_before_s;
+};
+
+struct partition {
+    _Atomic uint32_t epoch CACHE_ALIGNED; /* behind the store's: all of it has been flushed */
+    uint32_t number;
+    struct index index;
+    uint64_t cas_count;
+    struct fifo queues[QUEUE_COUNT];
+    uint64_t counted_bytes[QUEUE_COUNT]; /* its part of the store's queue_bytes */
+    struct crawl crawl;
+    counter_t items, item_bytes, index_pages;
+    _Atomic uint32_t oldest_access_s;
+};
+
+/* What other workers need in order to choose a victim. It changes about once a page. */
+struct summary {
+    _Atomic uint64_t tail_stamp[QUEUE_COUNT];
+    _Atomic uint32_t epoch;
+    _Atomic bool has_garbage; /* compacting it would free a page */
+};
+
+/* The log that a worker is taking memory from. */
+struct victim {
+    uint32_t partition;
+    enum queue queue;
+    int64_t quota_bytes; /* to pass before choosing again */
+};
+
+struct store_worker {
+    struct store *store CACHE_ALIGNED;
+    struct pool *pool;
+    struct partition *partitions;
+    uint64_t seed;
+    uint32_t now_s, number, inline_bytes;
+
+    struct victim victim;
+    uint32_t fruitless_moves;
+    int64_t goal_pages; /* reclaim in the background until this many are available */
+    uint32_t chore_cursor, chores_left;
+
+    counter_t evictions, evicted_unfetched, reclaimed, expired_unfetched, crawler_reclaimed;
+    counter_t last_evicted_idle_s, last_evicted_at_s;
+
+    /* Written by others, who then wake this worker. */
+    _Atomic int64_t asked_pages CACHE_ALIGNED;
+    _Atomic bool look_around;
+};
+
+struct store {
+    /* The epoch in the upper half; in the lower, the time of the next flush or 0. */
+    _Atomic uint64_t flush;
+    struct store_config config;
+    struct pool *pool;
+    struct partition *partitions;
+    struct store_worker *workers;
+    _Atomic uint64_t budget_bytes;
+    _Atomic uint8_t holders[STORE_MAX_PARTITIONS] CACHE_ALIGNED;
+    _Atomic uint32_t now_s CACHE_ALIGNED;
+    _Atomic uint64_t queue_bytes[QUEUE_COUNT]; /* to within a page per partition */
+    struct summary summaries[STORE_MAX_PARTITIONS] CACHE_ALIGNED;
+};
+
+static inline uint32_t store_epoch(const struct store *store)
+{
+    return atomic_load_explicit(&store->flush, memory_order_acquire) >> 32;
+}
+
+static inline bool worker_holds(const struct store_worker *worker, unsigned partition)
+{
+    return atomic_load_explicit(&worker->store->holders[partition], memory_order_acquire) ==
+           worker->number;
+}
+
+static inline void store_wake(const struct store *store, unsigned worker)
+{
+    if (store->config.wake)
+        store->config.wake(store->config.wake_context, worker);
+}
+
+/* Has the next calls of store_maintain() look at every partition. */
+static inline void worker_plan_chores(struct store_worker *worker)
+{
+    worker->chores_left = worker->store->config.partitions;
+}
+
+void partition_flush(struct store_worker *worker, struct partition *partition);
+
+/* A partition that the worker holds, brought up to date with flushes. */
+static inline struct partition *partition_enter(struct store_worker *worker, unsigned number)
+{
+    struct partition *partition = &worker->partitions[number];
+
+    if (UNLIKELY(LOAD_RELAXED(&partition->epoch) != store_epoch(worker->store)))
+        partition_flush(worker, partition);
+    return partition;
+}
+
+static inline void partition_note_expiry(struct partition *partition, uint32_t expires_s)
+{
+    if (expires_s != 0 && expires_s < partition->crawl.earliest_s)
+        partition->crawl.earliest_s = expires_s;
+}
+
+static inline uint64_t partition_bytes(const struct partition *partition)
+{
+    const struct fifo *small = &partition->queues[QUEUE_SMALL];
+    const struct fifo *large = &partition->queues[QUEUE_MAIN];
+
+    return small->item_bytes + small->dead_bytes + large->item_bytes + large->dead_bytes;
+}
+
+/* Whether a log's dead bytes make up a page, and more than one part in `parts` of its partition. */
+static inline bool partition_is_littered(const struct partition *partition, const struct pool *pool,
+                                         enum queue queue, unsigned parts)
+{
+    uint64_t dead_bytes = partition->queues[queue].dead_bytes;
+
+    return dead_bytes >= pool->page_bytes && dead_bytes * parts > partition_bytes(partition);
+}
+
+/* Shares of dead bytes at which a log is compacted: always; sooner than evict from it; and sooner
+ * than refuse a write under -M. */
+#define LITTER_ALWAYS 4
+#define LITTER_BEFORE_EVICTING 8
+#define LITTER_BEFORE_REFUSING 128
+
+/* Marks a record dead, leaving its chain and its index entry to the caller. */
+void partition_retire(struct partition *partition, struct record *record);
+/* Removes an item altogether. */
+void partition_drop(struct store_worker *worker, struct partition *partition, uint64_t hash,
+                    struct slot slot);
+/* The same, counting it as expired. */
+void partition_expire(struct store_worker *worker, struct partition *partition, uint64_t hash,
+                      struct slot slot);
+/* Shows other threads the partition's sizes, after any change to them. */
+void partition_publish(struct store_worker *worker, struct partition *partition);
+/* And the age of a log, after its tail has moved or it has stopped being empty. */
+void partition_publish_tail(struct store_worker *worker, struct partition *partition,
+                            enum queue queue);

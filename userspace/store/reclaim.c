@@ -1,0 +1,210 @@
+/* All partitions act as one S3-FIFO. The sizes of the queues over the whole store say which queue
+ * gives way, and the stamps of the tails say where its oldest end is. */
+#include "store/reclaim.h"
+
+#include "store/evict.h"
+
+#define SMALL_QUEUE_PERCENT 10
+/* The main queue turns at least once while this many budgets are written. Otherwise a flood of
+ * keys that are never read twice would leave yesterday's favourites there for good. */
+#define MAIN_MAX_AGE_BUDGETS 8
+#define MAX_STEPS_PER_WRITE 8
+#define NO_PARTITION UINT32_MAX
+
+struct oldest {
+    uint32_t partition;
+    uint64_t stamp;
+};
+
+struct survey {
+    struct oldest anywhere[QUEUE_COUNT], held[QUEUE_COUNT];
+    uint32_t flushed, garbage; /* partitions; one that is held, if any is */
+};
+
+static void consider(struct oldest *oldest, uint32_t partition, uint64_t stamp)
+{
+    if (stamp < oldest->stamp)
+        *oldest = (struct oldest){partition, stamp};
+}
+
+static struct survey take_survey(const struct store_worker *worker)
+{
+    const struct store *store = worker->store;
+    const struct oldest none = {NO_PARTITION, NO_STAMP};
+    struct survey survey = {{none, none}, {none, none}, NO_PARTITION, NO_PARTITION};
+    uint32_t epoch = store_epoch(store);
+
+    for (uint32_t p = 0; p < store->config.partitions; p++) {
+        const struct summary *summary = &store->summaries[p];
+        bool held = worker_holds(worker, p);
+
+        if (UNLIKELY(summary->epoch != epoch) && (held || survey.flushed == NO_PARTITION))
+            survey.flushed = p;
+        if (UNLIKELY(summary->has_garbage) && (held || survey.garbage == NO_PARTITION))
+            survey.garbage = p;
+        for (enum queue queue = 0; queue < QUEUE_COUNT; queue++) {
+            uint64_t stamp = summary->tail_stamp[queue];
+
+            consider(&survey.anywhere[queue], p, stamp);
+            consider(&survey.held[queue], p, held ? stamp : NO_STAMP);
+        }
+    }
+    return survey;
+}
+
+static uint64_t age_of(const struct pool *pool, struct oldest oldest)
+{
+    uint64_t clock = LOAD_RELAXED(&pool->clock);
+
+    return oldest.stamp < clock ? clock - oldest.stamp : 0;
+}
+
+static enum queue choose_queue(const struct store *store, const struct survey *survey)
+{
+    uint64_t small_bytes = LOAD_RELAXED(&store->queue_bytes[QUEUE_SMALL]);
+    uint64_t main_bytes = LOAD_RELAXED(&store->queue_bytes[QUEUE_MAIN]);
+    uint64_t max_age = MAIN_MAX_AGE_BUDGETS * LOAD_RELAXED(&store->pool->budget_pages);
+
+    if (survey->anywhere[QUEUE_MAIN].partition == NO_PARTITION)
+        return QUEUE_SMALL;
+    if (survey->anywhere[QUEUE_SMALL].partition == NO_PARTITION ||
+        age_of(store->pool, survey->anywhere[QUEUE_MAIN]) > max_age)
+        return QUEUE_MAIN;
+    return small_bytes * 100 > (small_bytes + main_bytes) * SMALL_QUEUE_PERCENT ? QUEUE_SMALL
+                                                                                : QUEUE_MAIN;
+}
+
+/* If the partition moves meanwhile, the worker that was asked will ask its new holder. */
+static enum reclaim_result ask_holder(struct store_worker *worker, uint32_t partition,
+                                      int64_t goal_pages)
+{
+    struct store *store = worker->store;
+    struct store_worker *holder = &store->workers[LOAD_RELAXED(&store->holders[partition])];
+    /* More than is needed, so that a sleeper is not woken for every page. */
+    int64_t pages = (int64_t)max_u64(goal_pages, 2 * reclaim_headroom(worker->pool));
+
+    if (LOAD_RELAXED(&holder->asked_pages) < pages &&
+        atomic_exchange(&holder->asked_pages, pages) == 0)
+        store_wake(store, holder->number);
+    return RECLAIM_WAITING;
+}
+
+static bool is_urgent(const struct pool *pool)
+{
+    return LOAD_RELAXED(&pool->available) < reclaim_headroom(pool) / 2;
+}
+
+static enum reclaim_result set_victim(struct store_worker *worker, uint32_t partition,
+                                      enum queue queue)
+{
+    /* A longer survey is made less often. */
+    int64_t pages = 1 + worker->store->config.partitions / 64;
+
+    worker->victim = (struct victim){partition, queue, pages * worker->pool->page_bytes};
+    return RECLAIM_STEPPED;
+}
+
+static enum reclaim_result choose_victim(struct store_worker *worker, int64_t goal_pages)
+{
+    struct survey survey = take_survey(worker);
+    uint32_t free_of_cost = survey.flushed != NO_PARTITION ? survey.flushed : survey.garbage;
+
+    if (free_of_cost != NO_PARTITION)
+        return worker_holds(worker, free_of_cost) ? set_victim(worker, free_of_cost, QUEUE_SMALL)
+                                                  : ask_holder(worker, free_of_cost, goal_pages);
+    enum queue queue = choose_queue(worker->store, &survey);
+    struct oldest oldest = survey.anywhere[queue], held = survey.held[queue];
+
+    if (worker->store->config.never_evict || oldest.partition == NO_PARTITION)
+        return RECLAIM_EXHAUSTED;
+    if (held.partition == NO_PARTITION)
+        return ask_holder(worker, oldest.partition, goal_pages);
+    uint64_t oldest_age = age_of(worker->pool, oldest), held_age = age_of(worker->pool, held);
+
+    if (held.stamp != oldest.stamp && held_age * 4 < oldest_age * 3) {
+        ask_holder(worker, oldest.partition, goal_pages);
+        /* Rather than make a write wait, give up items of our own that are not much younger. */
+        if (!is_urgent(worker->pool) || held_age * 8 < oldest_age)
+            return RECLAIM_WAITING;
+    }
+    return set_victim(worker, held.partition, queue);
+}
+
+static enum tail_mode choose_mode(const struct store_worker *worker,
+                                  const struct partition *partition, enum queue queue)
+{
+    const struct pool *pool = worker->pool;
+
+    if (worker->store->config.never_evict ||
+        (LOAD_RELAXED(&pool->available) >= SPARE_PAGES &&
+         partition_is_littered(partition, pool, queue, LITTER_BEFORE_EVICTING)))
+        return TAIL_COMPACT;
+    return is_urgent(pool) ? TAIL_URGENT : TAIL_EVICT;
+}
+
+enum reclaim_result reclaim_step(struct store_worker *worker, int64_t goal_pages)
+{
+    struct victim *victim = &worker->victim;
+    struct pool *pool = worker->pool;
+
+    if (pages_free_step(pool))
+        return RECLAIM_STEPPED;
+    if (victim->quota_bytes <= 0 || !worker_holds(worker, victim->partition)) {
+        enum reclaim_result result = choose_victim(worker, goal_pages);
+
+        victim->quota_bytes *= result == RECLAIM_STEPPED;
+        if (result == RECLAIM_EXHAUSTED && pool->doomed_lists > 0)
+            return RECLAIM_WAITING;
+        if (result != RECLAIM_STEPPED)
+            return result;
+    }
+    struct partition *partition = &worker->partitions[victim->partition];
+
+    if (LOAD_RELAXED(&partition->epoch) != store_epoch(worker->store)) {
+        partition_flush(worker, partition);
+        victim->quota_bytes = 0;
+        return RECLAIM_STEPPED;
+    }
+    uint64_t passed_bytes =
+        tail_step(worker, partition, victim->queue, choose_mode(worker, partition, victim->queue));
+
+    victim->quota_bytes = passed_bytes ? victim->quota_bytes - (int64_t)passed_bytes : 0;
+    /* Under -M a budget cut below what is stored leaves no page to compact into. */
+    if (!passed_bytes && worker->store->config.never_evict &&
+        partition->queues[victim->queue].tail != NO_PAGE)
+        return RECLAIM_EXHAUSTED;
+    return RECLAIM_STEPPED;
+}
+
+enum store_status reclaim_for_write(struct store_worker *worker, uint32_t pages)
+{
+    struct pool *pool = worker->pool;
+    int64_t goal_pages = (int64_t)pages + SPARE_PAGES;
+    enum reclaim_result result = RECLAIM_STEPPED;
+
+    if (goal_pages > LOAD_RELAXED(&pool->budget_pages))
+        return STORE_NO_MEMORY;
+    for (unsigned step = 0; step < MAX_STEPS_PER_WRITE && result == RECLAIM_STEPPED; step++) {
+        result = reclaim_step(worker, goal_pages);
+        if (pool->available >= goal_pages)
+            return STORE_OK;
+    }
+    /* Under -M, a worker that cannot compact is not worth waiting for. */
+    if (result == RECLAIM_EXHAUSTED ||
+        (worker->store->config.never_evict && pool->available <= 0 && pool->doomed_lists == 0 &&
+         take_survey(worker).flushed == NO_PARTITION))
+        return STORE_NO_MEMORY;
+    worker->goal_pages = (int64_t)max_u64(worker->goal_pages, goal_pages);
+    return STORE_RETRY;
+}
+
+void reclaim_after_write(struct store_worker *worker, uint32_t bytes)
+{
+    unsigned steps = min_u64(1 + bytes / 2048, MAX_STEPS_PER_WRITE);
+
+    if (worker->store->config.never_evict)
+        return;
+    while (steps-- > 0 && reclaim_is_due(worker->pool) &&
+           reclaim_step(worker, 0) == RECLAIM_STEPPED)
+        continue;
+}

@@ -1,0 +1,30 @@
+/* Keeping pages available: which log gives them up, and which worker must do it. */
+#pragma once
+#include "store/partition.h"
+
+enum reclaim_result {
+    RECLAIM_STEPPED,
+    RECLAIM_WAITING,   /* it is another worker's turn, and it has been asked */
+    RECLAIM_EXHAUSTED, /* nothing is left to give up */
+};
+
+/* Reclaiming starts when fewer pages than this are available, so that writes seldom wait. */
+static inline int64_t reclaim_headroom(const struct pool *pool)
+{
+    uint64_t budget = LOAD_RELAXED(&pool->budget_pages);
+
+    return (int64_t)min_u64(max_u64(budget / 256, min_u64(4 * SPARE_PAGES, budget / 4)), 2048);
+}
+
+static inline bool reclaim_is_due(const struct pool *pool)
+{
+    return LOAD_RELAXED(&pool->available) < reclaim_headroom(pool);
+}
+
+/* One bounded step towards having `goal_pages` available. */
+enum reclaim_result reclaim_step(struct store_worker *worker, int64_t goal_pages);
+/* After a failed reservation: takes a few steps. STORE_OK means that it is worth trying again at
+ * once. Any item may have been moved or evicted. */
+enum store_status reclaim_for_write(struct store_worker *worker, uint32_t pages);
+/* After a write: takes steps in proportion to its size, if pages are short. */
+void reclaim_after_write(struct store_worker *worker, uint32_t bytes);

@@ -1,0 +1,373 @@
+/* Writing items. Each write plans its record, reserves every page that it may need, and only then
+ * changes anything. */
+#include "store/evict.h"
+#include "store/lookup.h"
+#include "store/reclaim.h"
+
+#define HOT_INLINE static inline __attribute__((always_inline))
+/* An upload reserves this much at a time, so that it can go on while pages are short. */
+#define UPLOAD_STEP_PAGES 4
+
+struct plan {
+    struct partition *partition;
+    const struct store_key *key;
+    struct item_meta *meta;
+    uint64_t cas;
+    unsigned form;
+    uint32_t head_bytes, bytes;
+    struct slot slot;   /* of the record that it replaces, */
+    struct record *old; /* or NULL */
+    bool in_place;
+    enum queue queue;
+    uint32_t pages; /* for the log and the index */
+};
+
+/* Slack needs room for its length, and is not worth more than half of the record. */
+HOT_INLINE bool fits_in_place(const struct pool *pool, const struct plan *plan)
+{
+    uint32_t room = record_log_bytes(plan->old);
+    uint32_t length_bytes = room == plan->bytes ? 0 : sizeof(uint16_t);
+
+    return plan->bytes + length_bytes <= room && room <= 2 * plan->bytes &&
+           plan->head_bytes + length_bytes <= pool_room_at(pool, slot_address(plan->slot));
+}
+
+HOT_INLINE struct plan make_plan(struct store_worker *worker, const struct store_key *key,
+                                 struct item_meta *meta, struct slot slot, uint32_t value_bytes)
+{
+    struct partition *partition = &worker->partitions[key->partition];
+    struct plan plan = {.partition = partition, .key = key, .meta = meta, .slot = slot};
+    bool chained = value_bytes > worker->inline_bytes;
+
+    plan.cas = meta->keep_cas ? meta->cas
+                              : (partition->cas_count + 1) << CAS_PARTITION_BITS | key->partition;
+    bool compact_cas = (uint8_t)plan.cas == key->partition &&
+                       !(plan.cas >> (RECORD_CAS_BITS + CAS_PARTITION_BITS));
+
+    plan.form = (meta->client_flags ? RECORD_HAS_FLAGS : 0) | (compact_cas ? 0 : RECORD_HAS_CAS) |
+                (chained ? RECORD_CHAINED : 0);
+    plan.head_bytes = sizeof(struct record) + key->length + form_bytes(plan.form);
+    plan.bytes = plan.head_bytes + (chained ? 0 : value_bytes);
+    if (slot.bucket) {
+        plan.old = record_at(worker->pool, slot_address(slot));
+        plan.queue = plan.old->queue;
+        plan.in_place = fits_in_place(worker->pool, &plan);
+    } else {
+        plan.queue = index_has_ghost(&partition->index, key->hash) ? QUEUE_MAIN : QUEUE_SMALL;
+        plan.pages = index_pages_needed(&partition->index, key->hash);
+    }
+    if (!plan.in_place)
+        plan.pages += fifo_pages_needed(&partition->queues[plan.queue], worker->pool,
+                                        plan.head_bytes, plan.bytes);
+    return plan;
+}
+
+HOT_INLINE void write_header(struct store_worker *worker, const struct plan *plan,
+                             struct record *record, uint16_t slack)
+{
+    struct item_meta *meta = plan->meta;
+
+    *record = (struct record){
+        .expires_s = meta->expires_s,
+        .inline_bytes = plan->bytes - plan->head_bytes,
+        .key_bytes = plan->key->length,
+        .form = plan->form | (slack ? RECORD_HAS_SLACK : 0),
+        .state = meta->state,
+        .hits = plan->old ? plan->old->hits : 0,
+        .queue = plan->queue,
+        .accessed = worker->now_s,
+        .rewritten = plan->in_place,
+        .cas_count = plan->cas >> CAS_PARTITION_BITS,
+    };
+    if (plan->form & RECORD_HAS_FLAGS)
+        memcpy(record_field(record, RECORD_HAS_FLAGS), &meta->client_flags, sizeof(uint32_t));
+    if (UNLIKELY(plan->form & RECORD_HAS_CAS))
+        memcpy(record_field(record, RECORD_HAS_CAS), &plan->cas, sizeof(uint64_t));
+    if (slack)
+        memcpy(record_field(record, RECORD_HAS_SLACK), &slack, sizeof(slack));
+    plan->partition->cas_count += !meta->keep_cas;
+    meta->cas = plan->cas;
+    partition_note_expiry(plan->partition, meta->expires_s);
+}
+
+/* Writes `value`, or `link` if the plan is for a chain, and returns the record's address. The
+ * chain of the old record is the caller's business. */
+HOT_INLINE uint64_t commit(struct store_worker *worker, const struct plan *plan,
+                           struct grant *grant, const struct value *value, struct chain_link link)
+{
+    struct pool *pool = worker->pool;
+    struct fifo *fifo = &plan->partition->queues[plan->queue];
+    bool was_empty = fifo->tail == NO_PAGE;
+    uint32_t slack = plan->in_place ? record_log_bytes(plan->old) - plan->bytes : 0;
+    uint64_t address = plan->in_place ? slot_address(plan->slot)
+                                      : fifo_push(fifo, grant, plan->head_bytes, plan->bytes);
+    struct record *record = record_at(pool, address);
+
+    if (plan->old)
+        partition_retire(plan->partition, plan->old);
+    if (plan->in_place)
+        fifo->dead_bytes -= plan->bytes;
+    else
+        memcpy(record->key, plan->key->bytes, plan->key->length);
+    write_header(worker, plan, record, slack);
+    if (plan->form & RECORD_CHAINED) {
+        link.stamp = LOAD_RELAXED(&pool->clock);
+        *record_link(record) = link;
+        pool_page_at(pool, address)->names_chains = true;
+        fifo->item_bytes += link.length;
+    } else {
+        fifo_write_value(pool, address, plan->head_bytes + (slack ? sizeof(uint16_t) : 0), value);
+    }
+    fifo->item_bytes += plan->bytes;
+    if (!plan->old)
+        index_insert(&plan->partition->index, grant, plan->key->hash, address);
+    else if (!plan->in_place)
+        slot_set_address(plan->slot, address);
+    grant_close(grant);
+    if (UNLIKELY(was_empty))
+        partition_publish_tail(worker, plan->partition, plan->queue);
+    partition_publish(worker, plan->partition);
+    return address;
+}
+
+/* A write pays for the memory that it took, and for the dead bytes that it left. */
+static void settle(struct store_worker *worker, struct partition *partition, uint32_t bytes)
+{
+    if (tail_tidy(worker, partition))
+        worker_plan_chores(worker);
+    reclaim_after_write(worker, bytes);
+}
+
+/* The commonest overwrite changes no size, and so needs no plan and no accounting. */
+HOT_INLINE bool overwrite_same_size(struct store_worker *worker, struct partition *partition,
+                                    uint64_t address, struct item_meta *meta,
+                                    const struct value *value)
+{
+    struct record *record = record_at(worker->pool, address);
+    unsigned form = meta->client_flags ? RECORD_HAS_FLAGS : 0;
+    uint64_t cas_count = partition->cas_count + 1;
+
+    if (record->form != form || record->inline_bytes != value->length || meta->keep_cas ||
+        cas_count >> RECORD_CAS_BITS)
+        return false;
+    partition->cas_count = cas_count;
+    meta->cas = cas_count << CAS_PARTITION_BITS | partition->number;
+    partition_note_expiry(partition, meta->expires_s);
+    record->expires_s = meta->expires_s;
+    record->state = meta->state;
+    record->accessed = worker->now_s;
+    record->rewritten = true;
+    record->cas_count = cas_count;
+    if (form)
+        memcpy(record->key + record->key_bytes, &meta->client_flags, sizeof(uint32_t));
+    fifo_write_value(worker->pool, address, record_head_bytes(record), value);
+    return true;
+}
+
+static uint32_t pages_to_add(const struct store_worker *worker, const struct value *value)
+{
+    return chain_adoptable(value->chain) ? 0 : pool_pages_for(worker->pool, value->length);
+}
+
+static void add_to_link(struct chain_link *link, struct grant *grant, const struct value *value,
+                        bool at_front)
+{
+    if (chain_adoptable(value->chain))
+        link_adopt(link, grant->pool, value, at_front);
+    else if (at_front && link->first != NO_PAGE)
+        link_prepend(link, grant, value);
+    else
+        link_append(link, grant, value);
+}
+
+/* Returns 0, or the number of pages that it could not reserve. */
+static uint32_t try_put(struct store_worker *worker, const struct store_key *key,
+                        struct item_meta *meta, const struct value *value, struct slot slot)
+{
+    struct plan plan = make_plan(worker, key, meta, slot, value->length);
+    uint32_t pages = plan.pages + (plan.form & RECORD_CHAINED ? pages_to_add(worker, value) : 0);
+    struct grant grant = {worker->pool, 0};
+    struct chain_link link = {0};
+    uint32_t old_chain = NO_PAGE;
+
+    if (pages && !pool_reserve(&grant, pages, SPARE_PAGES))
+        return pages;
+    if (plan.form & RECORD_CHAINED)
+        add_to_link(&link, &grant, value, false);
+    if (plan.old && plan.old->form & RECORD_CHAINED)
+        old_chain = record_link(plan.old)->first;
+    commit(worker, &plan, &grant, value, link);
+    if (old_chain != NO_PAGE)
+        pages_release(worker->pool, old_chain);
+    settle(worker, plan.partition, value->length);
+    return 0;
+}
+
+static __attribute__((noinline)) enum store_status put(struct store_worker *worker,
+                                                       const struct store_key *key,
+                                                       struct item_meta *meta,
+                                                       const struct value *value, struct slot slot)
+{
+    uint32_t pages = try_put(worker, key, meta, value, slot);
+
+    if (LIKELY(pages == 0))
+        return STORE_OK;
+    enum store_status status = reclaim_for_write(worker, pages);
+
+    if (status != STORE_OK)
+        return status;
+    slot = index_find(&partition_enter(worker, key->partition)->index, worker->pool, key);
+    return try_put(worker, key, meta, value, slot) == 0 ? STORE_OK : STORE_RETRY;
+}
+
+enum store_status store_put(struct store_worker *worker, const struct store_key *key,
+                            struct item_meta *meta, const struct value *value)
+{
+    struct partition *partition = partition_enter(worker, key->partition);
+    struct slot slot = index_find(&partition->index, worker->pool, key);
+
+    if (slot.bucket && overwrite_same_size(worker, partition, slot_address(slot), meta, value))
+        return STORE_OK;
+    return put(worker, key, meta, value, slot);
+}
+
+static struct slot slot_of(struct store_worker *worker, const struct store_key *key,
+                           const struct item *item)
+{
+    return index_locate(&worker->partitions[key->partition].index, key->hash, item_address(item));
+}
+
+/* Reclaiming may move or evict the item that was found, so the caller must find it again. */
+static enum store_status reclaim_and_retry(struct store_worker *worker, uint32_t pages)
+{
+    return reclaim_for_write(worker, pages) == STORE_NO_MEMORY ? STORE_NO_MEMORY : STORE_RETRY;
+}
+
+/* Replaces a found item with its own value and `extra`, leaving the new address in `address`. */
+static enum store_status rewrite(struct store_worker *worker, const struct store_key *key,
+                                 const struct item *item, struct item_meta *meta,
+                                 const struct value *extra, bool at_front, uint64_t *address)
+{
+    const struct value *old = &item->value;
+    uint32_t length = old->length + extra->length;
+    struct plan plan = make_plan(worker, key, meta, slot_of(worker, key, item), length);
+    struct grant grant = {worker->pool, 0};
+    struct chain_link link = {0};
+    char joined[STORE_MAX_INLINE_BYTES];
+    uint32_t pages = plan.pages;
+
+    if (plan.form & RECORD_CHAINED)
+        pages += pages_to_add(worker, extra) + (old->chain ? 0 : pages_to_add(worker, old));
+    if (!pool_reserve(&grant, pages, SPARE_PAGES))
+        return reclaim_and_retry(worker, pages);
+    if (plan.form & RECORD_CHAINED) {
+        if (old->chain)
+            link = *record_link(plan.old);
+        else
+            link_append(&link, &grant, old);
+        add_to_link(&link, &grant, extra, at_front);
+    } else {
+        value_copy(old, joined + (at_front ? extra->length : 0), old->length);
+        value_copy(extra, joined + (at_front ? 0 : old->length), extra->length);
+    }
+    *address = commit(worker, &plan, &grant,
+                      &(struct value){.parts = {{joined, length}}, .length = length}, link);
+    return STORE_OK;
+}
+
+enum store_status store_extend(struct store_worker *worker, const struct store_key *key,
+                               const struct item *item, struct item_meta *meta,
+                               const struct value *extra, bool at_front)
+{
+    uint64_t address;
+
+    if ((uint64_t)item->value.length + extra->length > INT32_MAX)
+        return STORE_NO_MEMORY;
+    enum store_status status = rewrite(worker, key, item, meta, extra, at_front, &address);
+
+    if (status == STORE_OK)
+        settle(worker, &worker->partitions[key->partition], item->value.length + extra->length);
+    return status;
+}
+
+enum store_status store_amend(struct store_worker *worker, const struct store_key *key,
+                              struct item *item, struct item_meta *meta)
+{
+    uint64_t address = item_address(item);
+    struct record *record = record_at(worker->pool, address);
+    struct item now;
+
+    /* The caller may have edited its view, so compare with the record. */
+    item_view(worker, key->partition, address, &now);
+    if (meta->keep_cas && meta->cas == now.meta.cas &&
+        meta->client_flags == now.meta.client_flags) {
+        record->expires_s = meta->expires_s;
+        record->state = meta->state;
+        partition_note_expiry(&worker->partitions[key->partition], meta->expires_s);
+    } else {
+        enum store_status status =
+            rewrite(worker, key, &now, meta, &(struct value){0}, false, &address);
+
+        if (status != STORE_OK)
+            return status;
+        record_at(worker->pool, address)->accessed = now.accessed_s;
+        worker_plan_chores(worker); /* settling now would spoil the view */
+    }
+    item_view(worker, key->partition, address, item);
+    return STORE_OK;
+}
+
+void store_remove(struct store_worker *worker, const struct store_key *key, const struct item *item)
+{
+    struct partition *partition = &worker->partitions[key->partition];
+    enum queue queue = record_at(worker->pool, item_address(item))->queue;
+
+    partition_drop(worker, partition, key->hash, slot_of(worker, key, item));
+    partition_publish(worker, partition);
+    if (partition_is_littered(partition, worker->pool, queue, LITTER_ALWAYS))
+        worker_plan_chores(worker);
+}
+
+static enum store_status reserve_for_upload(struct store_worker *worker, struct grant *grant,
+                                            uint32_t pages)
+{
+    if (pool_reserve(grant, pages, SPARE_PAGES))
+        return STORE_OK;
+    enum store_status status = reclaim_for_write(worker, pages);
+
+    return status != STORE_OK || pool_reserve(grant, pages, SPARE_PAGES) ? status : STORE_RETRY;
+}
+
+enum store_status chain_append(struct store_worker *worker, struct chain **chain, const char *bytes,
+                               size_t length, size_t *taken)
+{
+    struct pool *pool = worker->pool;
+
+    for (*taken = 0; *taken < length;) {
+        struct page *first = chain_page(*chain);
+        struct chain_link link = {first ? first->number : NO_PAGE, first ? first->last : NO_PAGE, 0,
+                                  0};
+        uint32_t room = first ? pool->page_bytes - LOAD_RELAXED(&pool->pages[link.last].end) : 0;
+        uint32_t count =
+            min_u64(length - *taken, room ? room : UPLOAD_STEP_PAGES * pool->page_bytes);
+        struct grant grant = {pool, 0};
+        enum store_status status =
+            reserve_for_upload(worker, &grant, room ? 0 : pool_pages_for(pool, count));
+
+        if (status != STORE_OK)
+            return status;
+        link_append(&link, &grant,
+                    &(struct value){.parts = {{bytes + *taken, count}}, .length = count});
+        pool->pages[link.first].last = link.last;
+        *chain = (struct chain *)&pool->pages[link.first];
+        *taken += count;
+        reclaim_after_write(worker, count);
+    }
+    return STORE_OK;
+}
+
+void chain_release(struct store_worker *worker, struct chain *chain)
+{
+    if (chain)
+        pages_release(worker->pool, chain_page(chain)->number);
+}
