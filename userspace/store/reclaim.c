@@ -169,10 +169,9 @@ enum reclaim_result reclaim_step(struct store_worker *worker, int64_t goal_pages
         tail_step(worker, partition, victim->queue, choose_mode(worker, partition, victim->queue));
 
     victim->quota_bytes = passed_bytes ? victim->quota_bytes - (int64_t)passed_bytes : 0;
-    /* Under -M a budget cut below what is stored leaves no page to compact into. */
-    if (!passed_bytes && worker->store->config.never_evict &&
-        partition->queues[victim->queue].tail != NO_PAGE)
-        return RECLAIM_EXHAUSTED;
+    /* Under -M, a cut in the budget may leave no page to compact into: let nobody wait for that. */
+    if (!passed_bytes)
+        worker->store->summaries[partition->number].has_garbage = false;
     return RECLAIM_STEPPED;
 }
 
@@ -189,10 +188,7 @@ enum store_status reclaim_for_write(struct store_worker *worker, uint32_t pages)
         if (pool->available >= goal_pages)
             return STORE_OK;
     }
-    /* Under -M, a worker that cannot compact is not worth waiting for. */
-    if (result == RECLAIM_EXHAUSTED ||
-        (worker->store->config.never_evict && pool->available <= 0 && pool->doomed_lists == 0 &&
-         take_survey(worker).flushed == NO_PARTITION))
+    if (result == RECLAIM_EXHAUSTED)
         return STORE_NO_MEMORY;
     worker->goal_pages = (int64_t)max_u64(worker->goal_pages, goal_pages);
     return STORE_RETRY;
