@@ -1,8 +1,8 @@
 /* The one hash that maps a key to its partition, compiled for both BPF and C.
  *
  * A key is taken as little-endian 8-byte words, the last one padded with zeroes (and all zeroes if
- * the length is a multiple of 8). The length goes in at the end, so that a BPF program can hash a
- * key in the same pass that looks for its end. */
+ * the length is a multiple of 8), and then its length. Bytes one at a time would be slower, and
+ * would use up the verifier's budget. */
 #pragma once
 #include <linux/types.h>
 

@@ -8,7 +8,13 @@ struct xsk_port;
 /* What it takes to answer a datagram. It may be copied and kept, for as long as the port lives. */
 struct xsk_peer {
     struct in6_addr source; /* IPv4 is mapped */
-    uint16_t source_port_be;
+    struct in6_addr destination;
+    uint16_t source_port_be, destination_port_be;
+    uint8_t destination_mac[6], source_mac[6];
+    uint8_t vlan_tags[8]; /* as on the wire, each with its protocol */
+    uint8_t vlan_tag_count;
+    bool is_ipv4;
+    uint16_t queue;
 };
 
 struct xsk_datagram {
@@ -30,8 +36,8 @@ char *xsk_port_reserve(struct xsk_port *port, const struct xsk_peer *peer);
 void xsk_port_send(struct xsk_port *port, const struct xsk_peer *peer, size_t length);
 
 /* Once a turn, and nearly free when there is nothing to do: transmits what is queued, gives back
- * received frames, and collects sent ones. True while frames are out or waiting to go back, when
- * the worker may sleep only with a timeout. Never waits for another worker. */
+ * received frames, and collects sent ones. True while frames are unsent, waiting to go back, or all
+ * out, when the worker may sleep only with a timeout. Never waits for another worker. */
 bool xsk_port_flush(struct xsk_port *port);
 
 /* To sleep on. */

@@ -1,0 +1,84 @@
+/* The hooks' half of TCP steering: mark the connection's slot, and ring the owner's bell. */
+#pragma once
+#include <linux/tcp.h>
+
+#include "request.h"
+
+/* Each failed try means that another CPU moved the same connection's mark. */
+#define MARK_TRIES 4
+
+STEER_INLINE bool segment_is_empty(const struct tcphdr *tcp, const struct payload *payload)
+{
+    return tcp->syn || !(payload->length || tcp->fin || tcp->rst);
+}
+
+STEER_INLINE bool mark_has_reached(__u64 mark, __u32 sequence)
+{
+    return (__s32)(sequence - steer_mark_end(mark)) <= 0;
+}
+
+STEER_INLINE enum steer_segment_verdict ring_bell(struct steer_cpu *cpu, __u32 worker, __u32 slot)
+{
+    if (constants.drop_bell_one_in && bpf_get_prandom_u32() % constants.drop_bell_one_in == 0)
+        return SEGMENT_TCP_FAULT;
+    void *ring = bpf_map_lookup_elem(&bell_rings, &worker);
+    struct steer_bell *bell = ring ? bpf_ringbuf_reserve(ring, sizeof(*bell), 0) : NULL;
+
+    if (!bell) {
+        WRITE_ONCE(shared.bell_lost, 1);
+        return SEGMENT_TCP_RING_FULL;
+    }
+    bell->slot = slot;
+    bell->stamp_ns = stamp_is_due(cpu) ? bpf_ktime_get_ns() : 0;
+    /* Reserving moved the ring's position, and the exchange is a full barrier. A worker sets its
+     * flag and then reads that position, so either it stays awake or the flag is seen here. */
+    if (__sync_lock_test_and_set(&worker_words(worker)->asleep, 0)) {
+        bpf_ringbuf_submit(bell, BPF_RB_FORCE_WAKEUP);
+        return SEGMENT_TCP_WOKE;
+    }
+    bpf_ringbuf_submit(bell, BPF_RB_NO_WAKEUP);
+    return SEGMENT_TCP_RUNG;
+}
+
+STEER_INLINE enum steer_segment_verdict mark_segment(struct steer_cpu *cpu,
+                                                     const struct steer_slot_ref *found,
+                                                     const struct tcphdr *tcp,
+                                                     const struct payload *payload)
+{
+    if (!found)
+        return SEGMENT_TCP_UNKNOWN;
+    struct steer_slot_ref ref = *found;
+    struct steer_slot *slot = bpf_map_lookup_elem(&slots, &ref.slot);
+
+    if (!slot)
+        return SEGMENT_TCP_UNKNOWN;
+    __u32 end = bpf_ntohl(tcp->seq) + payload->length + tcp->fin;
+    __u64 mark = READ_ONCE(slot->mark);
+    bool reset = tcp->rst;
+
+    /* Before any hashing: with XDP attached, this is all the socket filter ever finds. */
+    if (!reset && mark_has_reached(mark, end))
+        return SEGMENT_TCP_REPEAT;
+    __u32 choice = reset ? NO_PREFERENCE : worker_for_payload(cpu, payload);
+
+#pragma nounroll
+    for (int tries = 0; tries < MARK_TRIES; tries++) {
+        if (steer_mark_generation(mark) != ref.generation)
+            return SEGMENT_TCP_UNKNOWN;
+        /* A reset takes no sequence space, and its own number is not to be trusted. */
+        if (reset)
+            end = steer_mark_end(mark) + 1;
+        else if (mark_has_reached(mark, end))
+            return SEGMENT_TCP_REPEAT;
+        __u32 owner = choice < constants.workers ? choice : steer_mark_owner(mark);
+        __u64 seen = __sync_val_compare_and_swap(&slot->mark, mark,
+                                                 steer_mark_pack(ref.generation, owner, end));
+
+        /* The swap is a full barrier, and a lease holder reads the mark after letting go. */
+        if (seen == mark)
+            return READ_ONCE(slot->parked) ? ring_bell(cpu, owner, ref.slot) : SEGMENT_TCP_LEASED;
+        mark = seen;
+    }
+    WRITE_ONCE(shared.bell_lost, 1);
+    return SEGMENT_TCP_CONTENDED;
+}

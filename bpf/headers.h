@@ -1,0 +1,115 @@
+/* Ethernet, VLAN and IP headers, for XDP. Each step moves a cursor, or gives the verdict under
+ * which the packet is left to the kernel. */
+#pragma once
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#include "maps.h"
+
+#define PARSED VERDICT_COUNT
+#define MAX_VLAN_TAGS 2
+#define IPV4_FRAGMENT_BITS 0x3fff /* "more fragments", and the offset */
+
+struct vlan_tag {
+    __be16 control;
+    __be16 protocol;
+};
+
+struct packet {
+    void *cursor, *end;
+    __u32 offset;          /* of the cursor */
+    __u32 transport_bytes; /* as IP gives it: a short frame is padded */
+    __u32 protocol;
+    bool tagged;
+    struct steer_flow flow;
+};
+
+STEER_INLINE void *take_header(struct packet *packet, __u32 bytes)
+{
+    void *header = packet->cursor;
+
+    if (header + bytes > packet->end)
+        return NULL;
+    packet->cursor += bytes;
+    packet->offset += bytes;
+    return header;
+}
+
+/* Returns the EtherType, or 0 unless the frame is whole and sent to one host. */
+STEER_INLINE __be16 parse_ethernet(struct packet *packet)
+{
+    struct ethhdr *ethernet = take_header(packet, sizeof(*ethernet));
+
+    if (!ethernet || (ethernet->h_dest[0] & 1))
+        return 0;
+    __be16 type = ethernet->h_proto;
+
+    for (int i = 0; i < MAX_VLAN_TAGS; i++) {
+        if (type != bpf_htons(ETH_P_8021Q) && type != bpf_htons(ETH_P_8021AD))
+            break;
+        struct vlan_tag *tag = take_header(packet, sizeof(*tag));
+
+        if (!tag)
+            return 0;
+        type = tag->protocol;
+        packet->tagged = true;
+    }
+    return type;
+}
+
+STEER_INLINE enum steer_verdict parse_ipv4(struct packet *packet)
+{
+    struct iphdr *ip = take_header(packet, sizeof(*ip));
+
+    if (!ip || ip->version != 4 || ip->ihl < 5 || bpf_ntohs(ip->tot_len) < sizeof(*ip))
+        return VERDICT_XDP_MALFORMED;
+    if (ip->frag_off & bpf_htons(IPV4_FRAGMENT_BITS))
+        return VERDICT_XDP_FRAGMENT;
+    if (ip->ihl > 5)
+        return VERDICT_XDP_IP_OPTIONS;
+    packet->protocol = ip->protocol;
+    packet->transport_bytes = bpf_ntohs(ip->tot_len) - sizeof(*ip);
+    packet->flow.source = (struct steer_ip){{0, 0, bpf_htonl(0xffff), ip->saddr}};
+    packet->flow.destination = (struct steer_ip){{0, 0, bpf_htonl(0xffff), ip->daddr}};
+    return PARSED;
+}
+
+STEER_INLINE bool is_mapped_ipv4(const struct steer_ip *ip)
+{
+    return !(ip->words[0] | ip->words[1] | (ip->words[2] ^ bpf_htonl(0xffff)));
+}
+
+STEER_INLINE enum steer_verdict parse_ipv6(struct packet *packet)
+{
+    struct ipv6hdr *ip = take_header(packet, sizeof(*ip));
+
+    if (!ip || ip->version != 6)
+        return VERDICT_XDP_MALFORMED;
+    if (ip->nexthdr == IPPROTO_FRAGMENT)
+        return VERDICT_XDP_FRAGMENT;
+    if (ip->nexthdr == IPPROTO_HOPOPTS || ip->nexthdr == IPPROTO_ROUTING ||
+        ip->nexthdr == IPPROTO_DSTOPTS)
+        return VERDICT_XDP_IP_OPTIONS;
+    packet->protocol = ip->nexthdr;
+    packet->transport_bytes = bpf_ntohs(ip->payload_len);
+    packet->flow.source = *(struct steer_ip *)&ip->saddr;
+    packet->flow.destination = *(struct steer_ip *)&ip->daddr;
+    /* These would pass for IPv4 in every table. */
+    if (is_mapped_ipv4(&packet->flow.source) || is_mapped_ipv4(&packet->flow.destination))
+        return VERDICT_XDP_MALFORMED;
+    return PARSED;
+}
+
+/* Leaves the cursor on the transport header. */
+STEER_INLINE enum steer_verdict parse_to_transport(struct packet *packet)
+{
+    __be16 type = parse_ethernet(packet);
+
+    if (type == bpf_htons(ETH_P_IP))
+        return parse_ipv4(packet);
+    if (type == bpf_htons(ETH_P_IPV6))
+        return parse_ipv6(packet);
+    return VERDICT_XDP_OTHER;
+}

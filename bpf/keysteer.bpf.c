@@ -1,0 +1,169 @@
+/* The three programs. None of them drops or changes a packet: each only picks who reads it. */
+#include "bell.h"
+#include "headers.h"
+
+#include <linux/udp.h>
+
+/* A socket filter returns how many bytes to keep. */
+#define KEEP_WHOLE_PACKET (-1)
+
+STEER_FUNCTION int serves_udp(const struct steer_flow *flow, int tagged)
+{
+    if (!flow)
+        return false;
+    for (__u32 i = 0; i < STEER_MAX_XDP_ENDPOINTS && i < READ_ONCE(shared.endpoint_count); i++) {
+        const struct steer_endpoint *endpoint = &shared.endpoints[i];
+        const __be32 *ours = endpoint->ip.words, *asked = flow->destination.words;
+
+        if (endpoint->port_be == flow->destination_port_be && ours[3] == asked[3] &&
+            ours[2] == asked[2] && ours[1] == asked[1] && ours[0] == asked[0])
+            return tagged || !endpoint->needs_tag;
+    }
+    return false;
+}
+
+STEER_INLINE enum steer_verdict redirect_datagram(struct xdp_md *context, struct steer_cpu *cpu,
+                                                  struct packet *packet)
+{
+    struct udphdr *udp = take_header(packet, sizeof(*udp));
+
+    if (!udp)
+        return VERDICT_XDP_MALFORMED;
+    packet->flow.destination_port_be = udp->dest;
+    if (!serves_udp(&packet->flow, packet->tagged))
+        return VERDICT_XDP_OTHER;
+    __u32 frame_bytes = bpf_xdp_get_buff_len(context), udp_bytes = bpf_ntohs(udp->len);
+
+    if (udp_bytes < sizeof(*udp) || udp_bytes != packet->transport_bytes ||
+        packet->offset - sizeof(*udp) + udp_bytes > frame_bytes)
+        return VERDICT_XDP_MALFORMED;
+    /* AF_XDP drops what does not fit in one frame, and what the driver holds in several pieces. */
+    if (frame_bytes > shared.xsk_frame_limit_bytes ||
+        frame_bytes != context->data_end - context->data)
+        return VERDICT_XDP_UDP_OVERSIZE;
+
+    struct payload payload = {HOOK_XDP, context, packet->offset, udp_bytes - sizeof(*udp)};
+    __u32 worker;
+    bool keyed = worker_for_datagram(cpu, payload, &worker);
+    __be16 *request_id_be = take_header(packet, sizeof(*request_id_be));
+
+    if (request_id_be && stamp_is_due(cpu))
+        stamp_datagram(worker, udp->source, *request_id_be);
+    /* Only a socket bound to the queue that the packet came in on can receive it. */
+    if (bpf_redirect_map(&xsk_sockets, context->rx_queue_index * constants.workers + worker,
+                         XDP_PASS) != XDP_REDIRECT)
+        return VERDICT_XDP_UDP_NO_SOCKET;
+    return keyed ? VERDICT_XDP_UDP_STEERED : VERDICT_XDP_UDP_KEYLESS;
+}
+
+STEER_INLINE enum steer_verdict mark_flow(struct xdp_md *context, struct steer_cpu *cpu,
+                                          struct packet *packet)
+{
+    __u32 tcp_offset = packet->offset;
+    struct tcphdr *tcp = take_header(packet, sizeof(*tcp));
+
+    if (!tcp)
+        return VERDICT_XDP_MALFORMED;
+    __u32 header_bytes = tcp->doff * 4;
+
+    if (header_bytes < sizeof(*tcp) || header_bytes > packet->transport_bytes ||
+        tcp_offset + packet->transport_bytes > bpf_xdp_get_buff_len(context))
+        return VERDICT_XDP_MALFORMED;
+    struct payload payload = {HOOK_XDP, context, tcp_offset + header_bytes,
+                              packet->transport_bytes - header_bytes};
+
+    if (segment_is_empty(tcp, &payload))
+        return VERDICT_XDP_TCP_EMPTY;
+    packet->flow.source_port_be = tcp->source;
+    packet->flow.destination_port_be = tcp->dest;
+    return VERDICT_XDP_TCP_EMPTY +
+           mark_segment(cpu, bpf_map_lookup_elem(&slot_by_flow, &packet->flow), tcp, &payload);
+}
+
+/* "frags" lets drivers that can split a jumbo frame accept the program at any MTU. */
+SEC("xdp.frags")
+int keysteer_xdp(struct xdp_md *context)
+{
+    struct packet packet = {(void *)(long)context->data, (void *)(long)context->data_end};
+    struct steer_cpu *cpu = this_cpu();
+
+    if (!cpu)
+        return XDP_PASS;
+    enum steer_verdict verdict = parse_to_transport(&packet);
+
+    if (verdict == PARSED) {
+        if (packet.protocol == IPPROTO_UDP)
+            verdict = redirect_datagram(context, cpu, &packet);
+        else if (packet.protocol == IPPROTO_TCP && constants.workers > 1)
+            verdict = mark_flow(context, cpu, &packet);
+        else
+            verdict = VERDICT_XDP_OTHER;
+    }
+    count(cpu, verdict);
+    if (verdict == VERDICT_XDP_UDP_STEERED || verdict == VERDICT_XDP_UDP_KEYLESS)
+        return XDP_REDIRECT;
+    return XDP_PASS;
+}
+
+/* The program is not told which address's group it runs for, but the kernel refuses a socket from
+ * any other, and there are seldom more than two. */
+STEER_INLINE bool select_udp_socket(struct sk_reuseport_md *context, __u32 worker)
+{
+    for (__u32 group = 0; group < STEER_MAX_UDP_GROUPS && group < shared.udp_groups; group++) {
+        __u32 index = group * constants.workers + worker;
+
+        if (bpf_sk_select_reuseport(context, &udp_sockets, &index, 0) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Sees a datagram from its UDP header on, after reassembly. */
+SEC("sk_reuseport")
+int keysteer_reuseport(struct sk_reuseport_md *context)
+{
+    struct steer_cpu *cpu = this_cpu();
+    struct {
+        struct udphdr udp;
+        __be16 request_id_be;
+    } start;
+
+    if (!cpu)
+        return SK_PASS;
+    struct payload payload = {HOOK_SOCKET, context, sizeof(start.udp),
+                              context->len - sizeof(start.udp)};
+    __u32 worker;
+    bool keyed = worker_for_datagram(cpu, payload, &worker);
+
+    if (stamp_is_due(cpu) && bpf_skb_load_bytes(context, 0, &start, sizeof(start)) == 0)
+        stamp_datagram(worker, start.udp.source, start.request_id_be);
+    if (!select_udp_socket(context, worker))
+        count(cpu, VERDICT_REUSEPORT_NO_SOCKET);
+    else
+        count(cpu, keyed ? VERDICT_REUSEPORT_STEERED : VERDICT_REUSEPORT_KEYLESS);
+    return SK_PASS;
+}
+
+/* Sees a segment from its TCP header on, just before TCP does. Each socket that inherits it is
+ * charged its size against net.core.optmem_max, which can be 20 KiB: so no unrolled loops. */
+SEC("socket")
+int keysteer_filter(struct __sk_buff *context)
+{
+    struct steer_cpu *cpu = this_cpu();
+    enum steer_segment_verdict verdict = SEGMENT_TCP_EMPTY;
+    struct tcphdr tcp;
+
+    if (!cpu || bpf_skb_load_bytes(context, 0, &tcp, sizeof(tcp)))
+        return KEEP_WHOLE_PACKET;
+    struct payload payload = {HOOK_SOCKET, context, tcp.doff * 4, context->len - tcp.doff * 4};
+
+    if (!segment_is_empty(&tcp, &payload)) {
+        __u64 cookie = bpf_get_socket_cookie(context);
+
+        verdict = mark_segment(cpu, bpf_map_lookup_elem(&slot_by_cookie, &cookie), &tcp, &payload);
+    }
+    count(cpu, VERDICT_FILTER_TCP_EMPTY + verdict);
+    return KEEP_WHOLE_PACKET;
+}
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -1,0 +1,76 @@
+/* From a packet's payload to a worker, whichever hook holds the packet. */
+#pragma once
+#include "policy.h"
+
+#define MEMCACHED_UDP_HEADER_BYTES 8
+
+enum hook {
+    HOOK_XDP,
+    HOOK_SOCKET,
+};
+
+/* Where the request is. `hook` is a constant in each program, so the choice costs nothing. */
+struct payload {
+    enum hook hook;
+    void *context;
+    __u32 offset;
+    __u32 length;
+};
+
+/* The socket hooks cannot read a packet in place, and XDP cannot load a word that overhangs its
+ * end. One short copy lets all three search a word at a time, with no bounds checks. */
+STEER_INLINE __u32 worker_for_payload(struct steer_cpu *cpu, const struct payload *payload)
+{
+    struct steer_window *window = &cpu->window;
+    __u64 length = payload->length < STEER_WINDOW_BYTES ? payload->length : STEER_WINDOW_BYTES;
+
+    /* Older verifiers learn that a size is not 0 only from a comparison of ranges. */
+    length -= 1;
+    barrier_var(length);
+    if (length >= STEER_WINDOW_BYTES)
+        return NO_PREFERENCE;
+    barrier_var(length);
+    length += 1;
+    if (payload->hook == HOOK_XDP
+            ? bpf_xdp_load_bytes(payload->context, payload->offset, window->bytes, length)
+            : bpf_skb_load_bytes(payload->context, payload->offset, window->bytes, length))
+        return NO_PREFERENCE;
+    window->length = length;
+    return choose_worker(window);
+}
+
+STEER_INLINE bool stamp_is_due(struct steer_cpu *cpu)
+{
+    if (!constants.stamp_one_in || ++cpu->since_stamp < constants.stamp_one_in)
+        return false;
+    cpu->since_stamp = 0;
+    return true;
+}
+
+/* A datagram has no room for a timestamp, so one waits beside the worker, tagged. */
+STEER_INLINE void stamp_datagram(__u32 worker, __be16 source_port_be, __be16 request_id_be)
+{
+    struct steer_worker *words = worker_words(worker);
+    __u64 now_ns = bpf_ktime_get_ns(), waiting = READ_ONCE(words->udp_stamp);
+    __u32 tag = steer_stamp_tag(source_port_be, request_id_be);
+
+    if (!waiting || steer_stamp_age_ns(waiting, now_ns) > STEER_STAMP_STALE_NS)
+        WRITE_ONCE(words->udp_stamp, steer_stamp_pack(tag, now_ns));
+}
+
+/* `payload` follows the UDP header. Returns false if the policy had no preference. */
+STEER_INLINE bool worker_for_datagram(struct steer_cpu *cpu, struct payload payload, __u32 *worker)
+{
+    *worker = 0;
+    if (constants.workers == 1)
+        return true;
+    if (payload.length > MEMCACHED_UDP_HEADER_BYTES) {
+        payload.offset += MEMCACHED_UDP_HEADER_BYTES;
+        payload.length -= MEMCACHED_UDP_HEADER_BYTES;
+        *worker = worker_for_payload(cpu, &payload);
+        if (*worker < constants.workers)
+            return true;
+    }
+    *worker = partition_owner(0);
+    return false;
+}

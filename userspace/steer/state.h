@@ -1,0 +1,42 @@
+/* What the files of steer/ share. */
+#pragma once
+#include "steer/steer.h"
+#include "steer_maps.h"
+
+/* Shared words are declared plain, for BPF's sake. This side reaches them only as atomics. */
+#define SHARED_U32(place) ((_Atomic uint32_t *)&(place))
+#define SHARED_U64(place) ((_Atomic uint64_t *)&(place))
+
+/* A BPF ring buffer, mapped. Its data is mapped twice running, so no record wraps. */
+struct bell_ring {
+    int fd;
+    _Atomic unsigned long *heard;
+    _Atomic unsigned long *rung;
+    char *data;
+};
+
+/* The keys under which a slot is registered. */
+struct slot_keys {
+    struct steer_flow flow;
+    uint64_t cookie; /* 0 if it is not */
+};
+
+struct steer {
+    struct steer_config config;
+    struct keysteer_bpf *skeleton;
+    struct steer_shared *shared;
+    struct steer_slot *slots;
+    struct slot_keys *slot_keys;
+    struct bell_ring *rings;
+    size_t ring_bytes;
+    struct {
+        int xdp, reuseport, filter;
+    } programs;
+    struct {
+        int cpus, xsk_sockets, udp_sockets, slots, slot_by_flow, slot_by_cookie, bell_rings;
+    } maps;
+};
+
+/* Maps the slots and makes the rings. bells_close() undoes as much as was done. */
+int bells_open(struct steer *steer);
+void bells_close(struct steer *steer);

@@ -1,0 +1,208 @@
+#include "steer/state.h"
+
+#include <bpf/bpf.h>
+#include <bpf/libbpf.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "keysteer.skel.h"
+
+/* libbpf's warnings hold the verifier's log, which is of use a line at a time, and with -v. */
+static int log_libbpf(enum libbpf_print_level level, const char *format, va_list arguments)
+{
+    char *text, *rest;
+
+    if (level != LIBBPF_WARN || log_verbosity() == 0 || vasprintf(&text, format, arguments) < 0)
+        return 0;
+    for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+        log_event("%s", line);
+    free(text);
+    return 0;
+}
+
+static bool config_is_valid(const struct steer_config *config)
+{
+    return config->workers >= 1 && config->workers <= STEER_MAX_WORKERS &&
+           config->partitions >= 1 && config->partitions <= STEER_MAX_PARTITIONS &&
+           (config->partitions & (config->partitions - 1)) == 0;
+}
+
+static void configure(struct keysteer_bpf *skeleton, const struct steer_config *config)
+{
+    skeleton->rodata->constants = (struct steer_constants){
+        .hash_seed = config->hash_seed,
+        .workers = config->workers,
+        .partition_mask = config->partitions - 1,
+        .stamp_one_in = config->stamp_one_in,
+        .drop_bell_one_in = config->drop_bell_one_in,
+    };
+    bpf_program__set_autoload(skeleton->progs.keysteer_xdp, config->with_xdp);
+    bpf_map__set_max_entries(skeleton->maps.udp_sockets, STEER_MAX_UDP_GROUPS * config->workers);
+    bpf_map__set_max_entries(skeleton->maps.bell_rings, config->workers);
+    bpf_map__set_max_entries(skeleton->maps.slots, config->connection_slots);
+    bpf_map__set_max_entries(skeleton->maps.slot_by_cookie, config->connection_slots);
+    bpf_map__set_max_entries(skeleton->maps.slot_by_flow,
+                             config->with_xdp ? config->connection_slots : 1);
+}
+
+static int load(struct steer *steer)
+{
+    struct keysteer_bpf *skeleton = steer->skeleton = keysteer_bpf__open();
+
+    if (!skeleton)
+        return -errno;
+    configure(skeleton, &steer->config);
+    int error = keysteer_bpf__load(skeleton);
+
+    if (error)
+        return error;
+    steer->shared = &skeleton->bss->shared;
+    steer->programs.xdp = bpf_program__fd(skeleton->progs.keysteer_xdp);
+    steer->programs.reuseport = bpf_program__fd(skeleton->progs.keysteer_reuseport);
+    steer->programs.filter = bpf_program__fd(skeleton->progs.keysteer_filter);
+    steer->maps.cpus = bpf_map__fd(skeleton->maps.cpus);
+    steer->maps.xsk_sockets = bpf_map__fd(skeleton->maps.xsk_sockets);
+    steer->maps.udp_sockets = bpf_map__fd(skeleton->maps.udp_sockets);
+    steer->maps.slots = bpf_map__fd(skeleton->maps.slots);
+    steer->maps.slot_by_flow = bpf_map__fd(skeleton->maps.slot_by_flow);
+    steer->maps.slot_by_cookie = bpf_map__fd(skeleton->maps.slot_by_cookie);
+    steer->maps.bell_rings = bpf_map__fd(skeleton->maps.bell_rings);
+    return bells_open(steer);
+}
+
+static const char *remedy(int error)
+{
+    switch (error) {
+    case -EPERM:
+    case -EACCES:
+        return "start as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
+    case -ENOMEM:
+        return "lower -c, or raise the memory limit";
+    case -EMFILE:
+        return "raise the limit on open files";
+    default:
+        return "it needs Linux 6.1 or later with BPF; -v shows the details";
+    }
+}
+
+int steer_open(struct steer **out, const struct steer_config *config, char *why, size_t why_bytes)
+{
+    if (!config_is_valid(config)) {
+        snprintf(why, why_bytes, "BPF steers to at most %d workers and %d partitions",
+                 STEER_MAX_WORKERS, STEER_MAX_PARTITIONS);
+        return -EINVAL;
+    }
+    struct steer *steer = allocate_zeroed(1, sizeof(*steer));
+
+    steer->config = *config;
+    steer->config.connection_slots = max_u64(config->connection_slots, 1);
+    libbpf_set_print(log_libbpf);
+    int error = load(steer);
+
+    if (error) {
+        snprintf(why, why_bytes, "cannot load BPF (%s): %s", strerror(-error), remedy(error));
+        steer_close(steer);
+        return error;
+    }
+    *out = steer;
+    return 0;
+}
+
+void steer_close(struct steer *steer)
+{
+    if (!steer)
+        return;
+    bells_close(steer);
+    keysteer_bpf__destroy(steer->skeleton);
+    free(steer);
+}
+
+_Atomic uint8_t *steer_owner_table(struct steer *steer)
+{
+    return (_Atomic uint8_t *)steer->shared->owners;
+}
+
+_Atomic uint32_t *steer_asleep_flag(struct steer *steer, unsigned worker)
+{
+    return SHARED_U32(steer->shared->workers[worker].asleep);
+}
+
+static int attach_to_socket(int fd, int option, int program)
+{
+    return setsockopt(fd, SOL_SOCKET, option, &program, sizeof(program)) ? -errno : 0;
+}
+
+int steer_attach_udp_group(struct steer *steer, const int *fds)
+{
+    _Atomic uint32_t *groups = SHARED_U32(steer->shared->udp_groups);
+    uint32_t group = atomic_load(groups);
+
+    for (unsigned worker = 0; worker < steer->config.workers; worker++) {
+        uint32_t index = group * steer->config.workers + worker;
+        uint64_t fd = fds[worker];
+        int error = bpf_map_update_elem(steer->maps.udp_sockets, &index, &fd, BPF_ANY);
+
+        if (error)
+            return error;
+    }
+    atomic_store(groups, group + 1);
+    return attach_to_socket(fds[0], SO_ATTACH_REUSEPORT_EBPF, steer->programs.reuseport);
+}
+
+int steer_attach_listener(struct steer *steer, int fd)
+{
+    return attach_to_socket(fd, SO_ATTACH_BPF, steer->programs.filter);
+}
+
+static uint64_t segments_marked(const uint64_t *segment_verdicts)
+{
+    uint64_t marked = 0;
+
+    for (int verdict = SEGMENT_TCP_LEASED; verdict < SEGMENT_VERDICT_COUNT; verdict++)
+        marked += segment_verdicts[verdict];
+    return marked;
+}
+
+void steer_read_counters(struct steer *steer,
+                         void (*put)(void *context, const char *name, uint64_t value),
+                         void *context)
+{
+#define VERDICT_NAME(name, text) "bpf_" text,
+    static const char *const names[] = {STEER_VERDICTS(VERDICT_NAME)};
+    int cpu_count = libbpf_num_possible_cpus();
+    uint64_t totals[VERDICT_COUNT] = {0};
+    uint32_t zero = 0;
+
+    if (cpu_count <= 0)
+        return;
+    struct steer_cpu *cpus = allocate_zeroed(cpu_count, sizeof(*cpus));
+
+    if (bpf_map_lookup_elem(steer->maps.cpus, &zero, cpus) == 0) {
+        for (int cpu = 0; cpu < cpu_count; cpu++)
+            for (int verdict = 0; verdict < VERDICT_COUNT; verdict++)
+                totals[verdict] += cpus[cpu].verdicts[verdict];
+        put(context, "bells_xdp", segments_marked(&totals[VERDICT_XDP_TCP_EMPTY]));
+        put(context, "bells_socket", segments_marked(&totals[VERDICT_FILTER_TCP_EMPTY]));
+        for (int verdict = 0; verdict < VERDICT_COUNT; verdict++)
+            put(context, names[verdict], totals[verdict]);
+    }
+    free(cpus);
+}
+
+uint64_t steer_take_udp_stamp(struct steer *steer, unsigned worker, uint16_t source_port_be,
+                              uint16_t request_id_be)
+{
+    _Atomic uint64_t *word = SHARED_U64(steer->shared->workers[worker].udp_stamp);
+    uint64_t stamp = LOAD_RELAXED(word);
+
+    if (LIKELY(!stamp || stamp >> 32 != steer_stamp_tag(source_port_be, request_id_be)))
+        return 0;
+    STORE_RELAXED(word, 0);
+    uint64_t now_ns = monotonic_ns();
+    uint32_t age_ns = steer_stamp_age_ns(stamp, now_ns);
+
+    return age_ns > STEER_STAMP_STALE_NS ? 0 : now_ns - age_ns;
+}

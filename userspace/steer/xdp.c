@@ -1,0 +1,53 @@
+#include "steer/xdp.h"
+
+#include <bpf/bpf.h>
+#include <linux/if_link.h>
+#include <string.h>
+
+#include "steer/state.h"
+
+int steer_xdp_program_fd(const struct steer *steer)
+{
+    return steer->programs.xdp;
+}
+
+uint32_t steer_xdp_program_id(const struct steer *steer)
+{
+    struct bpf_prog_info info;
+    uint32_t info_bytes = sizeof(info);
+
+    memset(&info, 0, sizeof(info));
+    return bpf_obj_get_info_by_fd(steer->programs.xdp, &info, &info_bytes) ? 0 : info.id;
+}
+
+int steer_xdp_attach(struct steer *steer, unsigned ifindex, bool generic)
+{
+    LIBBPF_OPTS(bpf_link_create_opts, options,
+                .flags = generic ? XDP_FLAGS_SKB_MODE : XDP_FLAGS_DRV_MODE);
+
+    return bpf_link_create(steer->programs.xdp, (int)ifindex, BPF_XDP, &options);
+}
+
+void steer_xdp_set_endpoints(struct steer *steer, const struct steer_endpoint *endpoints,
+                             unsigned count, unsigned frame_limit_bytes)
+{
+    struct steer_shared *shared = steer->shared;
+    size_t bytes = count * sizeof(*endpoints);
+
+    atomic_store(SHARED_U32(shared->xsk_frame_limit_bytes), frame_limit_bytes);
+    if (count == shared->endpoint_count && memcmp(shared->endpoints, endpoints, bytes) == 0)
+        return;
+    /* While the table is rewritten, datagrams go to the ordinary sockets. */
+    atomic_store(SHARED_U32(shared->endpoint_count), 0);
+    memcpy(shared->endpoints, endpoints, bytes);
+    atomic_store(SHARED_U32(shared->endpoint_count), count);
+}
+
+int steer_xdp_set_socket(struct steer *steer, unsigned queue, unsigned worker, int fd)
+{
+    uint32_t index = queue * steer->config.workers + worker;
+
+    if (fd < 0)
+        return bpf_map_delete_elem(steer->maps.xsk_sockets, &index);
+    return bpf_map_update_elem(steer->maps.xsk_sockets, &index, &fd, BPF_ANY);
+}

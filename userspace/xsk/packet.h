@@ -1,0 +1,20 @@
+/* The Ethernet, IP and UDP headers of AF_XDP frames. Nothing that XDP checked is taken on trust. */
+#pragma once
+#include "xsk/port.h"
+
+/* Ethernet, two VLAN tags, IPv6 and UDP. */
+#define PACKET_MAX_HEADER_BYTES 70
+#define PACKET_MIN_FRAME_BYTES 60
+
+/* Fills in all of `datagram` but its queue, or returns false. A sender on the same host leaves the
+ * UDP checksum unfinished for hardware that is not there; `allow_unfinished` accepts that. */
+bool packet_parse(struct xsk_datagram *datagram, const uint8_t *frame, size_t frame_bytes,
+                  bool allow_unfinished);
+
+/* The longest UDP payload that reaches `peer` within `mtu`. */
+size_t packet_payload_limit(const struct xsk_peer *peer, size_t mtu);
+
+/* Writes a reply's headers just before its payload, and pads a short frame just after it. Returns
+ * where the frame starts. */
+uint8_t *packet_wrap_reply(uint8_t *payload, size_t length, const struct xsk_peer *peer,
+                           size_t *frame_bytes);

@@ -1,0 +1,79 @@
+/* What the files of xsk/ share.
+ *
+ * Each queue has one UMEM, with one fill ring and one completion ring, and a lane for each worker:
+ *
+ *     | receive frames | lane 0's transmit frames | lane 1's | ...
+ *
+ * receive:   fill ring -> kernel -> a lane's RX ring -> fill ring
+ * transmit:  the lane's free ring -> its TX ring -> kernel -> completion ring -> the free ring
+ *
+ * The fill and completion rings belong to whoever holds the queue's lock. A worker that does not
+ * get it leaves the frames it has read in its RX ring, and tries again on its next turn. */
+#pragma once
+#include <xdp/xsk.h>
+
+#include "xsk/set.h"
+
+/* Where a reply's payload starts in its frame. The headers go just before it. */
+#define XSK_PAYLOAD_OFFSET 128
+#define XSK_MAX_TRANSMIT_FRAMES 256
+
+/* In frames; each is a power of two. */
+struct xsk_sizes {
+    uint32_t receive;  /* for each queue */
+    uint32_t rx_ring;  /* for each lane, so the most that a stalled worker can hold */
+    uint32_t transmit; /* for each lane */
+};
+
+struct xsk_queue {
+    uint8_t *area;
+    size_t area_bytes;
+    struct xsk_umem *umem;
+    struct xsk_lane *lanes; /* one for each worker */
+
+    atomic_bool locked CACHE_ALIGNED;
+    struct xsk_ring_prod fill;
+    struct xsk_ring_cons completion;
+    uint64_t stray_completions; /* of frames that were not out */
+};
+
+/* One worker's socket on one queue. */
+struct xsk_lane {
+    struct xsk_queue *queue;
+    struct xsk_socket *socket;
+    int fd;
+    struct xsk_ring_cons rx;
+    struct xsk_ring_prod tx;
+    uint32_t read;      /* RX entries that were read, and whose frames have not gone home */
+    uint32_t queued;    /* TX entries that the kernel has not been shown */
+    uint32_t free_head; /* the worker's end of the free ring */
+    bool sending;       /* the kernel has not taken every TX entry */
+    bool busy_polls;
+    uint64_t first_transmit_address;
+
+    /* The lock holder's end. Frames are numbered within the lane. */
+    _Atomic uint32_t free_tail CACHE_ALIGNED;
+    _Atomic uint8_t free[XSK_MAX_TRANSMIT_FRAMES];
+    atomic_bool is_out[XSK_MAX_TRANSMIT_FRAMES];
+};
+
+struct xsk_port {
+    const struct xsk_set *set;
+    unsigned worker;
+    unsigned next_queue;
+    bool needs_flush;
+    bool busy_polls;
+    counter_t bad_frames, tx_dropped;
+} CACHE_ALIGNED;
+
+struct xsk_set {
+    struct xsk_set_config config;
+    struct xsk_sizes sizes;
+    unsigned frame_shift;
+    size_t reply_mtu; /* the interface's, or what a frame holds if that is less */
+    struct xsk_queue *queues;
+    struct xsk_port *ports;
+};
+
+/* For the lock holder: hands sent frames back to their lanes. */
+void xsk_queue_collect_sent(const struct xsk_set *set, struct xsk_queue *queue);
