@@ -11,7 +11,7 @@
                     X(bytes_read) X(bytes_written) X(conn_yields) X(keys_local) X(keys_forwarded)  \
                         X(mailbox_waits) X(memory_waits) X(partition_moves)                        \
                             X(connection_handovers) X(udp_requests) X(udp_malformed) X(udp_denied) \
-                                X(udp_send_drops) X(xsk_requests) X(worker_sleeps)
+                                X(udp_send_drops) X(udp_overload_drops) X(xsk_requests) X(worker_sleeps)
 
 struct counters {
 #define X(name) counter_t name;

@@ -1,0 +1,155 @@
+#include "engine/engine.h"
+
+#include <stdlib.h>
+
+#include "engine/exchange.h"
+#include "steer_hash.h"
+
+#define DEFAULT_COMMANDS_PER_TURN 256
+#define MOST_CREDITS 256
+#define FEWEST_CREDITS 8
+/* There are workers squared mailboxes, so each shrinks as workers are added. */
+#define CREDITS_PER_LANE 1024
+
+static unsigned default_credits(unsigned workers)
+{
+    unsigned credits = MOST_CREDITS;
+
+    while (credits > FEWEST_CREDITS && credits * workers > CREDITS_PER_LANE)
+        credits /= 2;
+    return credits;
+}
+
+static void connect_lanes(struct engine *engine)
+{
+    unsigned workers = engine->workers;
+    unsigned credits = engine->config.mailbox_credits ?: default_credits(workers);
+    size_t bytes = sizeof(struct mailbox) + 2 * credits * sizeof(void *);
+    size_t stride = (bytes / CACHE_LINE_BYTES + 1) * CACHE_LINE_BYTES;
+    char *next = engine->mailbox_memory = allocate_zeroed(workers * workers, stride);
+
+    for (unsigned from = 0; from < workers; from++) {
+        for (unsigned to = 0; to < workers; to++, next += stride) {
+            struct mailbox_end end = {.mailbox = (struct mailbox *)next, .mask = 2 * credits - 1};
+
+            engine->lanes[from].peers[to].to = end;
+            engine->lanes[from].peers[to].credits = credits;
+            engine->lanes[to].peers[from].from = end;
+        }
+    }
+}
+
+static void init_lane(struct engine *engine, unsigned index)
+{
+    struct lane *lane = &engine->lanes[index];
+
+    lane->engine = engine;
+    lane->index = index;
+    lane->executor = (struct executor){
+        .config = &engine->config.execute,
+        .store = store_worker(engine->store, index),
+        .transit = &engine->transit,
+        .counters = &lane->counters,
+        .now_s = engine->config.store.now_s,
+    };
+    lane->peers = allocate_zeroed(engine->workers, sizeof(*lane->peers));
+    lane->wake_list = allocate_zeroed(engine->workers, sizeof(*lane->wake_list));
+    lane->next_retry_ns = UINT64_MAX;
+    lane->latency.clock_ns = engine->config.clock_ns;
+    lane->latency.one_in = engine->config.latency_one_in;
+    hot_keys_init(&lane->hot_keys);
+}
+
+static void size_transit(struct engine *engine, uint64_t memory_bytes)
+{
+    STORE_RELAXED(&engine->transit.budget_bytes,
+                  max_u64(memory_bytes / 4, engine->config.execute.parser.item_max_bytes));
+}
+
+int engine_create(struct engine **out, const struct engine_config *config)
+{
+    struct store *store;
+    int error = store_create(&store, &config->store);
+
+    if (error)
+        return error;
+
+    struct engine *engine = allocate_zeroed(1, sizeof(*engine));
+
+    engine->config = *config;
+    engine->config.commands_per_turn = config->commands_per_turn ?: DEFAULT_COMMANDS_PER_TURN;
+    engine->store = store;
+    engine->holders = store_holders(store);
+    engine->workers = config->store.workers;
+    engine->partitions = engine->config.execute.partitions = store_partition_count(store);
+    size_transit(engine, config->store.budget_bytes);
+    for (unsigned partition = 0; partition < engine->partitions; partition++)
+        STORE_RELAXED(&engine->wanted_holders[partition], engine_holder(engine, partition));
+
+    engine->lanes = allocate_zeroed(engine->workers, sizeof(*engine->lanes));
+    for (unsigned index = 0; index < engine->workers; index++)
+        init_lane(engine, index);
+    connect_lanes(engine);
+    *out = engine;
+    return 0;
+}
+
+void engine_destroy(struct engine *engine)
+{
+    for (unsigned index = 0; index < engine->workers; index++) {
+        struct lane *lane = &engine->lanes[index];
+
+        exchange_free_spares(lane);
+        free(lane->peers);
+        free(lane->wake_list);
+    }
+    store_destroy(engine->store);
+    free(engine->mailbox_memory);
+    free(engine->lanes);
+    free(engine);
+}
+
+void engine_set_steering_table(struct engine *engine, _Atomic uint8_t *table)
+{
+    engine->steering_table = table;
+    for (unsigned partition = 0; partition < engine->partitions; partition++)
+        STORE_RELAXED(&table[partition], engine_holder(engine, partition));
+}
+
+bool engine_set_memory_limit(struct engine *engine, uint64_t bytes)
+{
+    if (!store_set_budget(engine->store, bytes))
+        return false;
+    size_transit(engine, bytes);
+    return true;
+}
+
+unsigned engine_partition_of(const struct engine *engine, struct slice key)
+{
+    return steer_partition(key.bytes, key.length, engine->config.steering_seed,
+                           engine->partitions - 1);
+}
+
+void lane_set_time(struct lane *lane, uint64_t now_ns, uint32_t now_s)
+{
+    lane->now_ns = now_ns;
+    lane->executor.now_s = now_s;
+    store_set_time(lane->executor.store, now_s);
+}
+
+void lane_apply_moves(struct lane *lane)
+{
+    struct engine *engine = lane->engine;
+
+    for (unsigned partition = 0; partition < engine->partitions; partition++) {
+        unsigned wanted = LOAD_RELAXED(&engine->wanted_holders[partition]);
+
+        if (wanted == lane->index || engine_holder(engine, partition) != lane->index)
+            continue;
+        /* The hint first: once handed over, the entry is the new holder's to write. */
+        if (engine->steering_table)
+            STORE_RELAXED(&engine->steering_table[partition], wanted);
+        store_hand_over(lane->executor.store, partition, wanted);
+        counter_add(&lane->counters.partition_moves, 1);
+    }
+}

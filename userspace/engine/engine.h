@@ -1,0 +1,97 @@
+/* The cache without its I/O: the store, who holds which partition, and a lane for each worker. */
+#pragma once
+#include "base/queue.h"
+#include "engine/execute.h"
+#include "engine/hot_keys.h"
+#include "engine/latency.h"
+#include "engine/mailbox.h"
+
+struct engine_config {
+    struct execute_config execute; /* `partitions` is filled in */
+    struct store_config store;     /* its `wake` serves the mailboxes too */
+    uint64_t steering_seed;
+    unsigned mailbox_credits;   /* a power of two; 0 chooses by the number of workers */
+    unsigned commands_per_turn; /* for one connection; 0 is the default */
+    unsigned latency_one_in;
+    uint64_t (*clock_ns)(void);
+};
+
+struct engine {
+    struct engine_config config;
+    struct store *store;
+    const _Atomic uint8_t *holders;
+    _Atomic uint8_t *steering_table; /* kept equal to `holders`, for BPF; may be NULL */
+    unsigned workers, partitions;
+    struct lane *lanes;
+    void *mailbox_memory;
+    CACHE_ALIGNED struct transit transit;
+    /* Where each partition should be. Its holder moves it in lane_apply_moves(). */
+    CACHE_ALIGNED _Atomic uint8_t wanted_holders[STORE_MAX_PARTITIONS];
+};
+
+/* One lane's dealings with another. */
+struct lane_peer {
+    struct mailbox_end to, from;
+    unsigned credits;
+    struct queue waiting; /* groups that have no credit yet */
+    bool to_wake;
+};
+
+/* One worker's part of the engine. Other threads read only the counters, `latency` and `hot_keys`. */
+struct lane {
+    struct engine *engine;
+    unsigned index;
+    uint64_t now_ns;
+    struct executor executor;
+
+    struct lane_peer *peers;
+    uint8_t *wake_list;
+    unsigned wake_count;
+
+    struct queue deferred; /* exchanges that wait for memory */
+    uint64_t next_retry_ns;
+    struct link *spare_exchanges;
+    size_t spare_bytes;
+
+    /* Each partition's holder as read for the batch now being split. */
+    uint64_t split_number;
+    struct {
+        uint64_t split_number;
+        uint8_t holder;
+    } routes[STORE_MAX_PARTITIONS];
+
+    struct counters counters;
+    counter_t partition_keys[STORE_MAX_PARTITIONS];
+    struct latency latency;
+    struct hot_keys hot_keys;
+} CACHE_ALIGNED;
+
+/* Returns 0 or a negative errno. */
+int engine_create(struct engine **out, const struct engine_config *config);
+/* Every worker has stopped, and every session is closed. */
+void engine_destroy(struct engine *engine);
+
+/* Before any worker runs. */
+void engine_set_steering_table(struct engine *engine, _Atomic uint8_t *table);
+/* Any thread. False if the store cannot take that size. */
+bool engine_set_memory_limit(struct engine *engine, uint64_t bytes);
+unsigned engine_partition_of(const struct engine *engine, struct slice key);
+
+static inline unsigned engine_holder(const struct engine *engine, unsigned partition)
+{
+    return atomic_load_explicit(&engine->holders[partition], memory_order_acquire);
+}
+
+/* The rest are for the lane's own thread. */
+
+void lane_set_time(struct lane *lane, uint64_t now_ns, uint32_t now_s);
+/* Runs a bounded batch of what other lanes sent, and resumes the sessions that can go on. Returns
+ * how many things it did. */
+unsigned lane_poll(struct lane *lane);
+/* Wakes the lanes that have been sent something. Once a turn, and always before sleeping. */
+void lane_flush(struct lane *lane);
+bool lane_has_mail(const struct lane *lane);
+/* When lane_poll() is next needed even without mail; UINT64_MAX if never. */
+uint64_t lane_deadline_ns(const struct lane *lane);
+/* Hands over the partitions that are wanted elsewhere. */
+void lane_apply_moves(struct lane *lane);

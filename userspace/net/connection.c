@@ -1,0 +1,199 @@
+#include "net/connection.h"
+
+#include <errno.h>
+
+/* A large value goes out in slices, so that other connections' requests get in between. */
+#define SEND_SLICE_BYTES 65536
+/* A session that is busy gets no more input than this, plus what was already on its way. */
+#define UNREAD_LIMIT_BYTES 32768
+
+static void enqueue(struct connection *connection)
+{
+    if (!connection->queued)
+        queue_push(&connection->pump->ready, &connection->link);
+    connection->queued = true;
+}
+
+static void resume(struct session *session)
+{
+    enqueue(CONTAINER_OF(session, struct connection, session));
+}
+
+void connection_init(struct connection *connection, int fd, const struct engine *engine,
+                     uint64_t now_ns)
+{
+    *connection = (struct connection){.stream.fd = fd, .active_ns = now_ns};
+    session_init(&connection->session, engine, false, resume);
+}
+
+void connection_receive(struct connection_pump *pump, struct connection *connection,
+                        enum io_receive mode)
+{
+    /* A lasting receive reads ahead with no regard for push-back, so bulk senders do without. */
+    if (mode == IO_RECEIVE_MANY && !connection->small_requests)
+        mode = IO_RECEIVE_NOW;
+    connection->pump = pump;
+    connection->receiving = true;
+    pump->io->ops->receive(pump->io, &connection->stream, mode);
+}
+
+void connection_interrupt(struct connection *connection)
+{
+    struct io *io = connection->pump->io;
+
+    if (connection->receiving && !connection->cancelling) {
+        connection->cancelling = true;
+        io->ops->cancel_receive(io, &connection->stream);
+    }
+}
+
+static void take_input(struct connection *connection, const char *bytes, size_t length)
+{
+    struct lane *lane = connection->pump->lane;
+
+    if (!connection->session.exchange) {
+        connection->sampled_ns = latency_begin(&lane->latency);
+        connection->sampled_stage = LATENCY_EXECUTE;
+    }
+    connection->pump->arrivals++;
+    connection->small_requests = length < IO_RECEIVE_BYTES;
+    STORE_RELAXED(&connection->received_bytes, LOAD_RELAXED(&connection->received_bytes) + length);
+    if (connection->finished || connection->broken)
+        return;
+    STORE_RELAXED(&connection->active_ns, lane->now_ns);
+    session_feed(&connection->session, lane, bytes, length);
+    session_prepare(&connection->session, lane);
+}
+
+static void on_received(struct io_stream *stream, const char *bytes, ssize_t result, bool more)
+{
+    struct connection *connection = CONTAINER_OF(stream, struct connection, stream);
+
+    if (!more)
+        connection->receiving = connection->cancelling = false;
+    if (LIKELY(result > 0))
+        take_input(connection, bytes, result);
+    else if (result != -EAGAIN)
+        connection->input_ended = true; /* what came before a reset still runs */
+    enqueue(connection);
+}
+
+static void end_stage(struct connection *connection, enum latency_stage stage)
+{
+    if (LIKELY(connection->sampled_ns == 0) || connection->sampled_stage != stage)
+        return;
+    connection->sampled_ns =
+        latency_end(&connection->pump->lane->latency, stage, connection->sampled_ns);
+    connection->sampled_stage++;
+}
+
+static void on_sent(struct io_stream *stream, ssize_t result)
+{
+    struct connection *connection = CONTAINER_OF(stream, struct connection, stream);
+    struct lane *lane = connection->pump->lane;
+
+    connection->sending = false;
+    connection->broken |= result < 0;
+    if (LIKELY(result > 0)) {
+        session_take_output(&connection->session, lane, NULL, result);
+        counter_add(&lane->counters.bytes_written, result);
+        STORE_RELAXED(&connection->active_ns, lane->now_ns);
+        end_stage(connection, LATENCY_SEND);
+    }
+    enqueue(connection);
+}
+
+struct io_handlers connection_io_handlers(void)
+{
+    return (struct io_handlers){on_received, on_sent};
+}
+
+static void wait_for_client(struct connection *connection)
+{
+    STORE_RELAXED(&connection->held_bytes, session_held_bytes(&connection->session));
+}
+
+/* False if there was nothing to send. */
+static bool send_output(struct connection *connection)
+{
+    struct output *output = session_output(&connection->session);
+    struct io *io = connection->pump->io;
+    struct iovec parts[IO_SEND_PARTS];
+
+    if (!output)
+        return false;
+    end_stage(connection, LATENCY_EXECUTE);
+    wait_for_client(connection);
+    connection->sending = true;
+    io->ops->send(io, &connection->stream, parts,
+                  output_peek(output, parts, IO_SEND_PARTS, SEND_SLICE_BYTES));
+    return true;
+}
+
+/* Each thing still under way brings the connection back here when it ends. */
+static void try_to_close(struct connection_pump *pump, struct connection *connection)
+{
+    connection_interrupt(connection);
+    if (connection->receiving || session_is_waiting(&connection->session))
+        return;
+    session_close(&connection->session, pump->lane);
+    pump->hooks.closed(pump->hooks.context, connection);
+}
+
+static void await_input(struct connection_pump *pump, struct connection *connection)
+{
+    if (UNLIKELY(connection->input_ended)) {
+        connection->finished = true;
+        try_to_close(pump, connection);
+    } else if (LIKELY(session_rest(&connection->session, pump->lane))) {
+        pump->hooks.at_rest(pump->hooks.context, connection);
+    } else {
+        /* Time spent waiting for memory was not the client's doing. */
+        STORE_RELAXED(&connection->active_ns, pump->lane->now_ns);
+        wait_for_client(connection);
+        if (!connection->receiving)
+            connection_receive(pump, connection, IO_RECEIVE_NOW);
+    }
+}
+
+static void advance(struct connection_pump *pump, struct connection *connection)
+{
+    struct session *session = &connection->session;
+
+    if (UNLIKELY(session_unread_bytes(session) >= UNREAD_LIMIT_BYTES))
+        connection_interrupt(connection);
+    if (connection->sending)
+        return;
+    STORE_RELAXED(&connection->held_bytes, 0);
+    if (UNLIKELY(connection->broken || connection->finished)) {
+        if (connection->broken || !send_output(connection))
+            try_to_close(pump, connection);
+        return;
+    }
+
+    enum session_status status = session_run(session, pump->lane);
+
+    connection->finished = status == SESSION_FINISHED;
+    if (status == SESSION_FORWARDED || send_output(connection))
+        return;
+    if (status == SESSION_IDLE)
+        await_input(pump, connection);
+    else if (status != SESSION_DEFERRED)
+        enqueue(connection);
+}
+
+unsigned connection_pump_run(struct connection_pump *pump)
+{
+    struct queue ready = queue_take_all(&pump->ready);
+    unsigned count = 0;
+
+    for (struct link *link = ready.first; link; link = link->next)
+        session_prefetch(&CONTAINER_OF(link, struct connection, link)->session, pump->lane);
+    for (struct link *link; (link = queue_pop(&ready)); count++) {
+        struct connection *connection = CONTAINER_OF(link, struct connection, link);
+
+        connection->queued = false;
+        advance(pump, connection);
+    }
+    return count;
+}

@@ -1,0 +1,80 @@
+/* One worker's socket I/O, on io_uring or on epoll. Operations are started here and reported through
+ * the handlers, only ever from within io_poll(). A handler takes note, and starts nothing. */
+#pragma once
+#include <sys/types.h>
+#include <sys/uio.h>
+
+#include "base/queue.h"
+
+/* The most that one receive delivers. */
+#define IO_RECEIVE_BYTES 16320
+#define IO_SEND_PARTS 20
+
+/* A connected socket. It may move to another worker's `io` when it has no operation under way. */
+struct io_stream {
+    int fd;
+    /* The epoll back end's. */
+    struct link link;
+    ssize_t send_result;
+    uint32_t interest;
+    uint8_t wants, due;
+};
+
+enum io_receive {
+    IO_RECEIVE_NOW,   /* once, and the bytes are probably there */
+    IO_RECEIVE_LATER, /* once, and they probably are not */
+    IO_RECEIVE_MANY,  /* until cancelled; several may be delivered after that */
+};
+
+/* A descriptor to be told about. */
+struct io_watch {
+    int fd;
+    bool lasting; /* reports each new event; otherwise only the first readiness after arming */
+    bool armed;
+    bool fired; /* its owner clears this */
+};
+
+struct io_handlers {
+    /* `result` counts bytes, or is 0 at the end of the stream, or a negative errno: -EAGAIN if the
+     * receive was cancelled or should be started again. Unless `more`, the receive is over. */
+    void (*received)(struct io_stream *stream, const char *bytes, ssize_t result, bool more);
+    /* Bytes taken, possibly none, or a negative errno. */
+    void (*sent)(struct io_stream *stream, ssize_t result);
+};
+
+struct io;
+
+struct io_ops {
+    const char *name;
+    void (*destroy)(struct io *io);
+    /* One receive and one send at a time for each stream. */
+    void (*receive)(struct io *io, struct io_stream *stream, enum io_receive mode);
+    void (*cancel_receive)(struct io *io, struct io_stream *stream);
+    /* The bytes must stay put until `sent`; the array need not. */
+    void (*send)(struct io *io, struct io_stream *stream, const struct iovec *parts, unsigned count);
+    void (*arm)(struct io *io, struct io_watch *watch);
+    /* Lets go of the descriptor. The watch must stay allocated until `armed` is false. */
+    void (*disarm)(struct io *io, struct io_watch *watch);
+    /* Submits, waits up to `timeout_ns` for something to report, and returns how much it reported. */
+    unsigned (*poll)(struct io *io, uint64_t timeout_ns);
+};
+
+struct io {
+    const struct io_ops *ops;
+    struct io_handlers handlers;
+};
+
+/* On the worker's own thread. Both return 0 or a negative errno. `tiny` shrinks every ring. */
+int io_create_uring(struct io **out, struct io_handlers handlers, bool tiny);
+int io_create_epoll(struct io **out, struct io_handlers handlers, bool tiny);
+
+static inline void io_arm(struct io *io, struct io_watch *watch)
+{
+    if (!watch->armed)
+        io->ops->arm(io, watch);
+}
+
+static inline unsigned io_poll(struct io *io, uint64_t timeout_ns)
+{
+    return io->ops->poll(io, timeout_ns);
+}

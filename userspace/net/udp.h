@@ -1,0 +1,31 @@
+/* One worker's UDP sockets, read and written in batches. Both I/O back ends only say when to read:
+ * recvmmsg() and sendmmsg() already cost one system call a batch. */
+#pragma once
+#include "engine/datagram.h"
+#include "net/access.h"
+#include "net/io.h"
+
+struct udp;
+
+struct udp_config {
+    struct lane *lane;
+    struct io *io;
+    const struct access *access;
+    const int *fds; /* every worker's sockets; the caller says which of them to serve */
+    unsigned fd_count;
+    unsigned job_limit;
+    /* May be NULL. When the steering hook saw this request, or 0. */
+    uint64_t (*take_stamp)(void *context, uint16_t source_port_be, uint16_t request_id_be);
+    void *context;
+};
+
+struct udp *udp_create(const struct udp_config *config);
+/* Every worker has stopped. */
+void udp_destroy(struct udp *udp);
+void udp_serve(struct udp *udp, unsigned fd_index, bool serve);
+
+/* Reads, runs and answers a batch from each socket. Adds the requests read to `*arrivals`, and
+ * returns how many things it did. */
+unsigned udp_poll(struct udp *udp, unsigned *arrivals);
+/* Arms what will wake the worker. True if it may sleep only briefly. */
+bool udp_prepare_to_sleep(struct udp *udp);
