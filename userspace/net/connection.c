@@ -55,7 +55,6 @@ static void take_input(struct connection *connection, const char *bytes, size_t 
         connection->sampled_ns = latency_begin(&lane->latency);
         connection->sampled_stage = LATENCY_EXECUTE;
     }
-    connection->pump->arrivals++;
     connection->small_requests = length < IO_RECEIVE_BYTES;
     STORE_RELAXED(&connection->received_bytes, LOAD_RELAXED(&connection->received_bytes) + length);
     if (connection->finished || connection->broken)

@@ -39,7 +39,6 @@ struct connection_pump {
     struct lane *lane;
     struct connection_hooks hooks;
     struct queue ready;
-    unsigned arrivals; /* receives that brought bytes; its owner clears this */
 };
 
 /* For creating the pump's `io`. */

@@ -26,12 +26,11 @@ enum io_receive {
     IO_RECEIVE_MANY,  /* until cancelled; several may be delivered after that */
 };
 
-/* A descriptor to be told about. */
+/* A descriptor whose readiness ends a wait. */
 struct io_watch {
     int fd;
     bool lasting; /* reports each new event; otherwise only the first readiness after arming */
     bool armed;
-    bool fired; /* its owner clears this */
 };
 
 struct io_handlers {

@@ -108,8 +108,6 @@ static void poller_arm(struct io *io, struct io_watch *watch)
 
     watch->armed = epoll_ctl(fd, EPOLL_CTL_MOD, watch->fd, &event) == 0 ||
                    epoll_ctl(fd, EPOLL_CTL_ADD, watch->fd, &event) == 0;
-    /* If the kernel will not watch it, its owner has to keep looking. */
-    watch->fired |= !watch->armed;
 }
 
 static void poller_disarm(struct io *io, struct io_watch *watch)
@@ -161,7 +159,6 @@ static void report_event(struct poller *poller, const struct epoll_event *event)
         struct io_watch *watch = (struct io_watch *)(uintptr_t)(event->data.u64 - WATCH_TAG);
 
         watch->armed = watch->lasting;
-        watch->fired = true;
         return;
     }
 

@@ -24,6 +24,12 @@ enum operation {
     OPERATION_MASK = 3,
 };
 
+struct completion {
+    uint64_t user_data;
+    int res;
+    unsigned flags;
+};
+
 struct uring {
     struct io io;
     struct io_uring ring;
@@ -153,7 +159,7 @@ static void provide_buffer(struct uring *uring, unsigned id)
     io_uring_buf_ring_advance(uring->buffer_ring, 1);
 }
 
-static void report(struct uring *uring, struct io_uring_cqe completion)
+static void report(struct uring *uring, struct completion completion)
 {
     void *object = (void *)(uintptr_t)(completion.user_data & ~(uint64_t)OPERATION_MASK);
     bool more = completion.flags & IORING_CQE_F_MORE;
@@ -173,7 +179,6 @@ static void report(struct uring *uring, struct io_uring_cqe completion)
         break;
     case OPERATION_WATCH:
         ((struct io_watch *)object)->armed = more;
-        ((struct io_watch *)object)->fired = true;
         break;
     default:
         break;
@@ -201,7 +206,8 @@ static unsigned uring_poll(struct io *io, uint64_t timeout_ns)
     unsigned count = io_uring_cq_ready(ring);
 
     for (unsigned i = 0; i < count; i++) {
-        struct io_uring_cqe next = ring->cq.cqes[*ring->cq.khead & ring->cq.ring_mask];
+        const struct io_uring_cqe *entry = &ring->cq.cqes[*ring->cq.khead & ring->cq.ring_mask];
+        struct completion next = {entry->user_data, entry->res, entry->flags};
 
         io_uring_cq_advance(ring, 1);
         report(uring, next);

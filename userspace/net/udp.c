@@ -155,6 +155,23 @@ static void reuse_packet_info(struct msghdr *message)
     }
 }
 
+bool udp_admit(const struct udp_config *config, const struct in6_addr *source,
+               uint16_t source_port_be, struct slice payload)
+{
+    if (UNLIKELY(!access_allows_datagram(config->access, source))) {
+        counter_add(&config->lane->counters.udp_denied, 1);
+        return false;
+    }
+    if (config->take_stamp && payload.length >= DATAGRAM_HEADER_BYTES) {
+        uint16_t request_id_be;
+
+        memcpy(&request_id_be, payload.bytes, sizeof(request_id_be));
+        latency_end(&config->lane->latency, LATENCY_PICKUP,
+                    config->take_stamp(config->context, source_port_be, request_id_be));
+    }
+    return true;
+}
+
 static void accept_request(struct udp *udp, int fd, unsigned index)
 {
     struct lane *lane = udp->config.lane;
@@ -169,18 +186,8 @@ static void accept_request(struct udp *udp, int fd, unsigned index)
     message->msg_namelen = sizeof(peer->address);
     message->msg_controllen = sizeof(peer->control);
 
-    if (UNLIKELY(!access_allows_datagram(udp->config.access, &source))) {
-        counter_add(&lane->counters.udp_denied, 1);
+    if (!udp_admit(&udp->config, &source, htons(address_port(&peer->address)), payload))
         return;
-    }
-    if (udp->config.take_stamp && payload.length >= DATAGRAM_HEADER_BYTES) {
-        uint16_t request_id_be;
-
-        memcpy(&request_id_be, payload.bytes, sizeof(request_id_be));
-        latency_end(&lane->latency, LATENCY_PICKUP,
-                    udp->config.take_stamp(udp->config.context, htons(address_port(&peer->address)),
-                                           request_id_be));
-    }
     counter_add(&lane->counters.udp_requests, 1);
     datagram_accept(&udp->service, peer, sizeof(*peer), payload, DATAGRAM_REPLY_BYTES);
 }
@@ -205,15 +212,16 @@ static unsigned read_socket(struct udp *udp, struct udp_socket *socket)
     return count;
 }
 
-unsigned udp_poll(struct udp *udp, unsigned *arrivals)
+unsigned udp_poll(struct udp *udp)
 {
-    unsigned read = 0, advanced = 0;
+    unsigned read = 0;
 
     for (unsigned i = 0; i < udp->served_count; i++)
         read += read_socket(udp, &udp->sockets[udp->served[i]]);
-    advanced += datagram_run(&udp->service);
+
+    unsigned advanced = datagram_run(&udp->service);
+
     flush(udp);
-    *arrivals += read;
     return max_u64(read, advanced);
 }
 

@@ -24,8 +24,11 @@ struct udp *udp_create(const struct udp_config *config);
 void udp_destroy(struct udp *udp);
 void udp_serve(struct udp *udp, unsigned fd_index, bool serve);
 
-/* Reads, runs and answers a batch from each socket. Adds the requests read to `*arrivals`, and
- * returns how many things it did. */
-unsigned udp_poll(struct udp *udp, unsigned *arrivals);
+/* Reads, runs and answers a batch from each socket. Returns how many requests it handled. */
+unsigned udp_poll(struct udp *udp);
 /* Arms what will wake the worker. True if it may sleep only briefly. */
 bool udp_prepare_to_sleep(struct udp *udp);
+
+/* The door that every datagram passes, however it came: checks its source, and times its pick-up. */
+bool udp_admit(const struct udp_config *config, const struct in6_addr *source,
+               uint16_t source_port_be, struct slice payload);

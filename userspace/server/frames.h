@@ -1,0 +1,24 @@
+/* Serves datagrams from one worker's AF_XDP port. All zeroes is one that is not in use. */
+#pragma once
+#include "net/udp.h"
+#include "xsk/port.h"
+
+struct frames {
+    struct udp_config config; /* all but the sockets */
+    struct xsk_port *port;
+    struct datagram_transport transport;
+    struct datagram_service service;
+    struct io_watch *watches;
+    unsigned watch_count;
+    bool frames_out;
+};
+
+void frames_init(struct frames *frames, const struct udp_config *config);
+/* Every worker has stopped. */
+void frames_destroy(struct frames *frames);
+/* Lets go of the old port, dropping replies that were due on it. `port` may be NULL. */
+void frames_set_port(struct frames *frames, struct xsk_port *port);
+
+/* As udp_poll() and udp_prepare_to_sleep(). */
+unsigned frames_poll(struct frames *frames);
+bool frames_prepare_to_sleep(struct frames *frames);

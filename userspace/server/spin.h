@@ -1,0 +1,23 @@
+/* Decides whether an idle worker polls or sleeps. Waking a sleeper costs more than a request, so it
+ * polls while requests have been coming close together and nothing else wants its core. */
+#pragma once
+#include "base/base.h"
+
+struct spin {
+    uint64_t idle_since_ns; /* 0 while there is work */
+    uint64_t budget_ns;
+    uint64_t yield_at_ns;
+    uint64_t banned_until_ns;
+};
+
+/* After a turn that found work. `limit_ns` is the most that it may ever poll for. */
+static inline void spin_note_work(struct spin *spin, uint64_t now_ns, uint64_t limit_ns)
+{
+    if (spin->idle_since_ns == 0)
+        return;
+    spin->budget_ns = now_ns - spin->idle_since_ns <= limit_ns ? limit_ns : spin->budget_ns / 2;
+    spin->idle_since_ns = 0;
+}
+
+/* After a turn that found none. False means sleep. A `polite` worker gives way to other tasks. */
+bool spin_again(struct spin *spin, uint64_t now_ns, bool polite);

@@ -1,0 +1,118 @@
+#include "server/stalls.h"
+
+#include <linux/tcp.h>
+#include <stdlib.h>
+
+#include "base/log.h"
+
+#define STALL_MS 1000
+
+struct candidate {
+    struct client *client;
+    uint64_t active_ns, held_bytes;
+};
+
+static uint64_t quiet_ns(const struct client *client, uint64_t now_ns)
+{
+    return now_ns - min_u64(LOAD_RELAXED(&client->connection.active_ns), now_ns);
+}
+
+/* The kernel asks for more only when a third of its buffer is free, so a slow reader can look
+ * stalled from here while data still flows. */
+static bool kernel_is_sending(const struct client *client)
+{
+    struct tcp_info info;
+    socklen_t length = sizeof(info);
+
+    return getsockopt(client->connection.stream.fd, IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
+           info.tcpi_last_data_sent < STALL_MS;
+}
+
+static int by_longest_stalled(const void *left, const void *right)
+{
+    const struct candidate *a = left, *b = right;
+
+    return (a->active_ns > b->active_ns) - (a->active_ns < b->active_ns);
+}
+
+/* Returns what all clients hold, and lists those that are stalled. */
+static uint64_t survey(struct clients *clients, uint64_t now_ns, struct buffer *stalled)
+{
+    uint64_t total_bytes = 0;
+
+    for (unsigned slot = 0; slot < clients->slots_touched; slot++) {
+        struct client *client = &clients->slots[slot];
+        struct candidate candidate = {client, LOAD_RELAXED(&client->connection.active_ns),
+                                      LOAD_RELAXED(&client->connection.held_bytes)};
+
+        if (!client->open || client->condemned || candidate.held_bytes == 0)
+            continue;
+        total_bytes += candidate.held_bytes;
+        if (quiet_ns(client, now_ns) > STALL_MS * NS_PER_MS)
+            buffer_append(stalled, &candidate, sizeof(candidate));
+    }
+    return total_bytes;
+}
+
+static void close_stalled(struct clients *clients, struct client *client)
+{
+    /* A reset frees the kernel's buffers too, and cannot be taken for the end of a reply. */
+    struct linger at_once = {.l_onoff = 1};
+
+    setsockopt(client->connection.stream.fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
+    counter_add(&clients->stalled_closes, 1);
+    log_event("closing connection %d: it holds memory and makes no progress",
+              client->connection.stream.fd);
+    clients_condemn(clients, client);
+}
+
+bool stalls_relieve(struct clients *clients, uint64_t now_ns)
+{
+    struct transit *transit = &clients->server->engine->transit;
+    uint64_t budget_bytes = LOAD_RELAXED(&transit->budget_bytes);
+    bool refused = atomic_exchange(&transit->refused, false);
+    struct buffer stalled = {0};
+    uint64_t held_bytes = survey(clients, now_ns, &stalled);
+    size_t count = buffer_length(&stalled) / sizeof(struct candidate);
+    bool short_of_memory = refused || held_bytes > budget_bytes;
+
+    if (short_of_memory && count > 0) {
+        struct candidate *candidates = (struct candidate *)buffer_bytes(&stalled);
+        /* The refused transfer may be a very large one, so each pass closes at least one. */
+        bool closed_any = false;
+
+        qsort(candidates, count, sizeof(*candidates), by_longest_stalled);
+        for (size_t i = 0; i < count && (!closed_any || held_bytes > budget_bytes / 2); i++) {
+            if (kernel_is_sending(candidates[i].client))
+                continue;
+            close_stalled(clients, candidates[i].client);
+            held_bytes -= candidates[i].held_bytes;
+            closed_any = true;
+        }
+    }
+    buffer_free(&stalled);
+    return short_of_memory;
+}
+
+void stalls_kick_idle(struct clients *clients, uint64_t now_ns, uint64_t timeout_ns)
+{
+    for (unsigned slot = 0; slot < clients->slots_touched; slot++) {
+        struct client *client = &clients->slots[slot];
+
+        if (!client->open || client->condemned || quiet_ns(client, now_ns) <= timeout_ns ||
+            kernel_is_sending(client))
+            continue;
+        counter_add(&clients->idle_kicks, 1);
+        log_event("closing connection %d: idle", client->connection.stream.fd);
+        clients_condemn(clients, client);
+    }
+}
+
+bool stalls_any_in_progress(const struct clients *clients)
+{
+    for (unsigned slot = 0; slot < clients->slots_touched; slot++) {
+        if (clients->slots[slot].open && LOAD_RELAXED(&clients->slots[slot].connection.held_bytes))
+            return true;
+    }
+    return clients->lingering_count > 0;
+}

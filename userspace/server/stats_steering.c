@@ -1,0 +1,147 @@
+/* The statistics that memcached does not have: steering, partitions, hot keys and latency. */
+#include <stdlib.h>
+
+#include "server/datapath.h"
+#include "server/stats_groups.h"
+#include "server/steward.h"
+#include "server/worker.h"
+#include "server/xdp_path.h"
+
+#define HOT_KEYS_SHOWN 16
+#define FIRST_LATENCY_BOUND_NS 256
+#define LAST_LATENCY_BOUND_NS (1 << 30)
+
+static void put_kernel_figure(void *report, const char *name, uint64_t value)
+{
+    if (strcmp(name, "xsk_sockets") == 0)
+        report_gauge(report, value, "%s", name);
+    else
+        report_counter(report, value, "%s", name);
+}
+
+static void report_workers(struct report *report)
+{
+    const struct server *server = report->server;
+    unsigned held[OPTIONS_MAX_WORKERS] = {0};
+
+    for (unsigned partition = 0; partition < server->engine->partitions; partition++)
+        held[engine_holder(server->engine, partition)]++;
+    for (unsigned i = 0; i < server->worker_count; i++) {
+        const struct worker *worker = &server->workers[i];
+        const struct counters *counters = &worker->lane->counters;
+
+        report_counter(report,
+                       LOAD_RELAXED(&counters->keys_local) + LOAD_RELAXED(&counters->keys_forwarded),
+                       "worker_%u_keys", i);
+        report_counter(report, LOAD_RELAXED(&worker->busy_ns) / NS_PER_US, "worker_%u_busy_us", i);
+        report_gauge(report, held[i], "worker_%u_partitions", i);
+        report_gauge(report, LOAD_RELAXED(&worker->cpu), "worker_%u_cpu", i);
+    }
+}
+
+void report_steering(struct report *report)
+{
+    struct server *server = report->server;
+    struct xdp_path *xdp = server->xdp;
+
+    report_text(report, datapath_rung(server), "steering");
+    report_text(report, xdp ? xdp_path_mode(xdp) : "none", "xdp_mode");
+    report_text(report, server->use_uring ? "uring" : "epoll", "io_backend");
+    report_gauge(report, LOAD_RELAXED(&server->active_workers), "workers_active");
+    report_gauge(report, server->engine->partitions, "partitions");
+    report_gauge(report, steward_hot_partition(server->steward), "hot_partition");
+    report_gauge(report, LOAD_RELAXED(&server->engine->transit.used_bytes), "transit_bytes");
+    report_gauge(report, LOAD_RELAXED(&server->engine->transit.budget_bytes), "transit_limit_bytes");
+    report_workers(report);
+    if (server->steer) {
+        steer_read_counters(server->steer, put_kernel_figure, report);
+    } else {
+        report_counter(report, 0, "bells_xdp");
+        report_counter(report, 0, "bells_socket");
+    }
+    if (xdp)
+        xdp_path_read_stats(xdp, put_kernel_figure, report);
+}
+
+void report_partitions(struct report *report)
+{
+    const struct engine *engine = report->server->engine;
+
+    for (unsigned partition = 0; partition < engine->partitions; partition++) {
+        uint64_t keys = 0;
+
+        for (unsigned lane = 0; lane < engine->workers; lane++)
+            keys += LOAD_RELAXED(&engine->lanes[lane].partition_keys[partition]);
+        report_gauge(report, engine_holder(engine, partition), "partition_%u_owner", partition);
+        report_gauge(report, keys, "partition_%u_keys", partition);
+        report_gauge(report, store_partition_items(engine->store, partition), "partition_%u_items",
+                     partition);
+        report_gauge(report, store_partition_bytes(engine->store, partition), "partition_%u_bytes",
+                     partition);
+    }
+}
+
+static int by_falling_rate(const void *left, const void *right)
+{
+    const struct hot_key *a = left, *b = right;
+
+    return (a->rate < b->rate) - (a->rate > b->rate);
+}
+
+void report_hot_keys(struct report *report)
+{
+    struct engine *engine = report->server->engine;
+    struct hot_key best[HOT_KEYS_SHOWN + HOT_KEYS_TRACKED];
+    unsigned count = 0;
+
+    if (report->server->options->dumps_disabled)
+        return;
+    for (unsigned lane = 0; lane < engine->workers; lane++) {
+        unsigned end = count + hot_keys_read(&engine->lanes[lane].hot_keys, report->now_ns, best + count);
+
+        /* A key's former holder still remembers it. */
+        for (unsigned i = count; i < end; i++) {
+            if (engine_holder(engine, best[i].partition) == lane)
+                best[count++] = best[i];
+        }
+        qsort(best, count, sizeof(*best), by_falling_rate);
+        count = min_u64(count, HOT_KEYS_SHOWN);
+    }
+    for (unsigned i = 0; i < count; i++) {
+        report_bytes(report, (struct slice){best[i].bytes, best[i].length}, "hotkey_%u_key", i);
+        report_gauge(report, best[i].rate, "hotkey_%u_rate", i);
+        report_gauge(report, best[i].partition, "hotkey_%u_partition", i);
+        report_gauge(report, engine_holder(engine, best[i].partition), "hotkey_%u_owner", i);
+    }
+}
+
+void report_owner(struct report *report)
+{
+    const struct server *server = report->server;
+    unsigned partition = engine_partition_of(server->engine, report->argument);
+    unsigned owner = engine_holder(server->engine, partition);
+
+    report_gauge(report, partition, "partition");
+    report_gauge(report, owner, "owner");
+    report_gauge(report, LOAD_RELAXED(&server->workers[owner].cpu), "cpu");
+}
+
+void report_latency(struct report *report)
+{
+    static const char *const names[] = {
+        [LATENCY_PICKUP] = "pickup", [LATENCY_EXECUTE] = "execute", [LATENCY_SEND] = "send"};
+
+    for (unsigned stage = 0; stage < LATENCY_STAGES; stage++) {
+        const char *name = names[stage];
+        struct histogram total;
+
+        report_read_latency(report, stage, &total);
+        report_gauge(report, histogram_count_up_to(&total, UINT64_MAX), "%s_count", name);
+        report_gauge(report, LOAD_RELAXED(&total.sum_ns), "%s_sum_ns", name);
+        report_gauge(report, histogram_quantile_ns(&total, 0.5), "%s_p50_ns", name);
+        report_gauge(report, histogram_quantile_ns(&total, 0.99), "%s_p99_ns", name);
+        report_gauge(report, histogram_quantile_ns(&total, 0.999), "%s_p999_ns", name);
+        for (unsigned bound = FIRST_LATENCY_BOUND_NS; bound <= LAST_LATENCY_BOUND_NS; bound *= 2)
+            report_gauge(report, histogram_count_up_to(&total, bound), "%s_le_%u", name, bound);
+    }
+}

@@ -1,0 +1,66 @@
+#include "server/sweep.h"
+
+#include <sys/epoll.h>
+
+#include "server/lease.h"
+#include "steer/bell.h"
+
+#define EVENTS_PER_SWEEP 1024
+/* When more sockets are ready than one sweep takes, epoll hands them out in rotation. */
+#define SIGHTING_LIFE_SWEEPS 64
+
+/* True if it was seen before with nothing read since, and its bell is not merely waiting in line. */
+static bool is_forgotten(const struct sweep *sweep, struct steer *steer, struct client *client)
+{
+    unsigned owner = bell_read_mark(steer, client->slot).owner;
+    uint32_t read_sequence = client_read_sequence(client);
+
+    if (client->sighting.sweep > 0 && sweep->number - client->sighting.sweep < SIGHTING_LIFE_SWEEPS &&
+        client->sighting.read_sequence == read_sequence && client->sighting.owner == owner) {
+        client->sighting.sweep = sweep->number;
+        return (int64_t)(bell_heard_position(steer, owner) - client->sighting.rung_position) >= 0;
+    }
+    client->sighting = (typeof(client->sighting)){
+        .sweep = sweep->number,
+        .rung_position = bell_rung_position(steer, owner),
+        .read_sequence = read_sequence,
+        .owner = owner,
+    };
+    return false;
+}
+
+/* A worker may have served it and let go since it was reported, so ask again, with the lease. */
+static bool still_has_input(const struct client *client)
+{
+    char byte;
+
+    return recv(client->connection.stream.fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) >= 0;
+}
+
+void sweep_run(struct sweep *sweep, struct clients *clients, bool bells_lost)
+{
+    static struct epoll_event events[EVENTS_PER_SWEEP];
+    struct server *server = clients->server;
+    int count = epoll_wait(clients->sweep_fd, events, EVENTS_PER_SWEEP, 0);
+
+    sweep->number++;
+    sweep->suspicious = false;
+    for (int i = 0; i < count; i++) {
+        struct client *client = &clients->slots[events[i].data.u32];
+        /* A timeout or a local shutdown ends a connection with no packet, and so with no bell. */
+        bool ended = events[i].events & (EPOLLERR | EPOLLHUP);
+
+        if (bell_is_leased(server->steer, client->slot))
+            continue;
+        if (!ended && !bells_lost && !is_forgotten(sweep, server->steer, client)) {
+            sweep->suspicious = true;
+            continue;
+        }
+        if (!bell_take_lease(server->steer, client->slot))
+            continue;
+        if (!ended && still_has_input(client))
+            counter_add(&clients->rescues, 1);
+        client->sighting.sweep = 0;
+        lease_restart(&server->workers[bell_read_mark(server->steer, client->slot).owner], client);
+    }
+}
