@@ -35,7 +35,8 @@ void datagram_service_init(struct datagram_service *service, struct lane *lane,
 /* Every worker has stopped. */
 void datagram_service_destroy(struct datagram_service *service);
 
-/* How many more it will take now. The rest should wait in the kernel, which counts its own drops. */
+/* How many more it will take now. The rest should wait in the kernel, which counts its own drops.
+ */
 unsigned datagram_room(struct datagram_service *service);
 /* Copies the peer and the payload. `reply_bytes` is the longest datagram that the path takes. */
 void datagram_accept(struct datagram_service *service, const void *peer, size_t peer_bytes,

@@ -37,7 +37,8 @@ struct lane_peer {
     bool to_wake;
 };
 
-/* One worker's part of the engine. Other threads read only the counters, `latency` and `hot_keys`. */
+/* One worker's part of the engine. Other threads read only the counters, `latency` and `hot_keys`.
+ */
 struct lane {
     struct engine *engine;
     unsigned index;

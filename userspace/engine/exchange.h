@@ -17,8 +17,8 @@ struct group {
     uint32_t output_limit_bytes;
     uint8_t origin;
     uint8_t count, executed, merged;
-    uint8_t leader;           /* the position, if any, whose reply the session is waiting for */
-    uint8_t status;           /* enum execute_status of the last command tried */
+    uint8_t leader; /* the position, if any, whose reply the session is waiting for */
+    uint8_t status; /* enum execute_status of the last command tried */
     uint8_t commands[BATCH_COMMANDS];
     uint32_t reply_bytes[BATCH_COMMANDS];
 } CACHE_ALIGNED;

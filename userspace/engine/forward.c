@@ -9,8 +9,8 @@ static struct command *command_at(const struct group *group, unsigned position)
 
 void group_execute(struct lane *lane, struct group *group)
 {
-    counter_t *keys = group->origin == lane->index ? &lane->counters.keys_local
-                                                   : &lane->counters.keys_forwarded;
+    counter_t *keys =
+        group->origin == lane->index ? &lane->counters.keys_local : &lane->counters.keys_forwarded;
 
     if (group->count - group->executed > 1) {
         for (unsigned i = group->executed; i < group->count; i++)

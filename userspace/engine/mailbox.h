@@ -1,7 +1,7 @@
 /* A ring of pointers from one worker to another.
  *
- * It cannot overflow, so the writer never reads the reader's position: a worker sends a request only
- * with a credit, which comes back with the reply, and the ring holds both sides' credits. */
+ * It cannot overflow, so the writer never reads the reader's position: a worker sends a request
+ * only with a credit, which comes back with the reply, and the ring holds both sides' credits. */
 #pragma once
 #include "base/base.h"
 

@@ -1,5 +1,6 @@
-/* The protocol state of one connection or one datagram, apart from any socket: bytes are fed in, and
- * replies come out in request order. It stays on one lane until session_rest() says it may move. */
+/* The protocol state of one connection or one datagram, apart from any socket: bytes are fed in,
+ * and replies come out in request order. It stays on one lane until session_rest() says it may
+ * move. */
 #pragma once
 #include "engine/engine.h"
 
@@ -25,8 +26,8 @@ void session_init(struct session *session, const struct engine *engine, bool dat
 
 /* Copies the bytes. The caller bounds them, by session_unread_bytes(). */
 void session_feed(struct session *session, struct lane *lane, const char *bytes, size_t length);
-/* Optional, so that the cache misses of many sessions overlap: prepare each, then prefetch for each,
- * then run each. */
+/* Optional, so that the cache misses of many sessions overlap: prepare each, then prefetch for
+ * each, then run each. */
 void session_prepare(struct session *session, struct lane *lane);
 void session_prefetch(struct session *session, struct lane *lane);
 /* Moves the output's memory, so nothing may be reading it. */

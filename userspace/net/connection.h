@@ -1,5 +1,5 @@
-/* Moves bytes between a client's socket and its session, with push-back. One worker has a connection
- * at a time; which one, and when that changes, is decided above, through the hooks. */
+/* Moves bytes between a client's socket and its session, with push-back. One worker has a
+ * connection at a time; which one, and when that changes, is decided above, through the hooks. */
 #pragma once
 #include "engine/session.h"
 #include "net/io.h"

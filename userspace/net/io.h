@@ -1,5 +1,6 @@
-/* One worker's socket I/O, on io_uring or on epoll. Operations are started here and reported through
- * the handlers, only ever from within io_poll(). A handler takes note, and starts nothing. */
+/* One worker's socket I/O, on io_uring or on epoll. Operations are started here and reported
+ * through the handlers, only ever from within io_poll(). A handler takes note, and starts nothing.
+ */
 #pragma once
 #include <sys/types.h>
 #include <sys/uio.h>
@@ -50,11 +51,13 @@ struct io_ops {
     void (*receive)(struct io *io, struct io_stream *stream, enum io_receive mode);
     void (*cancel_receive)(struct io *io, struct io_stream *stream);
     /* The bytes must stay put until `sent`; the array need not. */
-    void (*send)(struct io *io, struct io_stream *stream, const struct iovec *parts, unsigned count);
+    void (*send)(struct io *io, struct io_stream *stream, const struct iovec *parts,
+                 unsigned count);
     void (*arm)(struct io *io, struct io_watch *watch);
     /* Lets go of the descriptor. The watch must stay allocated until `armed` is false. */
     void (*disarm)(struct io *io, struct io_watch *watch);
-    /* Submits, waits up to `timeout_ns` for something to report, and returns how much it reported. */
+    /* Submits, waits up to `timeout_ns` for something to report, and returns how much it reported.
+     */
     unsigned (*poll)(struct io *io, uint64_t timeout_ns);
 };
 

@@ -59,8 +59,8 @@ int listen_tcp(const union socket_address *address, unsigned backlog)
     if (fd < 0)
         return fd;
     /* Accepted sockets inherit both. */
-    if (socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1) || socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1) ||
-        listen(fd, backlog))
+    if (socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1) ||
+        socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1) || listen(fd, backlog))
         return fail(fd);
     return fd;
 }

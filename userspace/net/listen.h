@@ -1,4 +1,5 @@
-/* Opening the server's sockets. Each returns a descriptor, or 0 for a group, or a negative errno. */
+/* Opening the server's sockets. Each returns a descriptor, or 0 for a group, or a negative errno.
+ */
 #pragma once
 #include "base/address.h"
 

@@ -124,7 +124,8 @@ unsigned balancer_judge(struct balancer *balancer, unsigned workers, uint64_t no
         shorten_window(balancer, now_ns);
         return 0;
     }
-    /* A worker catching up after a pause looks busy once, so it must look busy in a fresh window. */
+    /* A worker catching up after a pause looks busy once, so it must look busy in a fresh window.
+     */
     if (balancer->suspect != (int)tally.busiest) {
         balancer->suspect = tally.busiest;
         restart_window(balancer, now_ns);

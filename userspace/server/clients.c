@@ -219,7 +219,8 @@ static void close_socket(struct clients *clients, const struct client *client, u
         return;
     }
     shutdown(fd, SHUT_WR);
-    clients->lingering[clients->lingering_count++] = (typeof(*clients->lingering)){fd, unsent, now_ns};
+    clients->lingering[clients->lingering_count++] =
+        (typeof(*clients->lingering)){fd, unsent, now_ns};
 }
 
 static void close_lingering(struct clients *clients, uint64_t now_ns)
@@ -268,7 +269,8 @@ void clients_condemn(struct clients *clients, struct client *client)
 
     client->condemned = true;
     shutdown(client->connection.stream.fd, SHUT_RDWR);
-    /* No packet says so, and so no bell rings. If it is let go just after this, the sweep finds it. */
+    /* No packet says so, and so no bell rings. If it is let go just after this, the sweep finds it.
+     */
     if (client->steered && bell_take_lease(server->steer, client->slot))
         lease_restart(&server->workers[0], client);
 }

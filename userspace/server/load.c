@@ -85,7 +85,8 @@ static void shuffle(struct load *load, unsigned active)
     }
 }
 
-/* A partition may change hands after its holder was told, so this repeats until all have arrived. */
+/* A partition may change hands after its holder was told, so this repeats until all have arrived.
+ */
 static bool order_moves(struct load *load)
 {
     struct engine *engine = load->server->engine;

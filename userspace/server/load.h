@@ -22,6 +22,6 @@ struct load {
 
 void load_init(struct load *load, struct server *server, uint64_t now_ns);
 struct load_totals load_read_totals(const struct server *server, uint64_t now_ns);
-/* Call it at least once an epoch while there is load. `early` ends the epoch now. Returns true while
- * a partition is still on its way. */
+/* Call it at least once an epoch while there is load. `early` ends the epoch now. Returns true
+ * while a partition is still on its way. */
 bool load_tend(struct load *load, struct load_totals totals, bool early);

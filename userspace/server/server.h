@@ -1,7 +1,7 @@
 /* The running server: what its threads share, and its life from start to exit.
  *
- * The control thread starts and stops everything, and alone may keep privileges. The steward accepts
- * and closes connections and watches over the workers. The workers serve requests. */
+ * The control thread starts and stops everything, and alone may keep privileges. The steward
+ * accepts and closes connections and watches over the workers. The workers serve requests. */
 #pragma once
 #include <sched.h>
 

@@ -46,12 +46,12 @@ void stats_wait_for_readers(struct stats_baseline *baseline)
     pthread_rwlock_unlock(&baseline->lock);
 }
 
-#define FORMAT_NAME(to, format)                                                                    \
-    do {                                                                                           \
-        va_list arguments;                                                                         \
-        va_start(arguments, format);                                                               \
-        vsnprintf(to, sizeof(to), format, arguments);                                              \
-        va_end(arguments);                                                                         \
+#define FORMAT_NAME(to, format)                       \
+    do {                                              \
+        va_list arguments;                            \
+        va_start(arguments, format);                  \
+        vsnprintf(to, sizeof(to), format, arguments); \
+        va_end(arguments);                            \
     } while (0)
 
 void report_text(struct report *report, const char *value, const char *name, ...)
@@ -130,10 +130,10 @@ static const struct group {
     void (*report)(struct report *report);
     bool takes_key;
 } groups[] = {
-    {"", report_general, false},         {"settings", report_settings, false},
-    {"items", report_items, false},      {"slabs", report_slabs, false},
+    {"", report_general, false},          {"settings", report_settings, false},
+    {"items", report_items, false},       {"slabs", report_slabs, false},
     {"conns", report_connections, false}, {"partitions", report_partitions, false},
-    {"hotkeys", report_hot_keys, false}, {"latency", report_latency, false},
+    {"hotkeys", report_hot_keys, false},  {"latency", report_latency, false},
     {"owner", report_owner, true},
 };
 

@@ -14,7 +14,8 @@ static uint64_t sum_over_lanes(const struct report *report, size_t offset)
     uint64_t sum = 0;
 
     for (unsigned lane = 0; lane < engine->workers; lane++)
-        sum += LOAD_RELAXED((const counter_t *)((const char *)&engine->lanes[lane].counters + offset));
+        sum +=
+            LOAD_RELAXED((const counter_t *)((const char *)&engine->lanes[lane].counters + offset));
     return sum;
 }
 
@@ -100,7 +101,8 @@ void report_items(struct report *report)
 {
     struct store_stats store = read_store(report);
 
-    /* As in memcached, an empty class is not listed. A reset has no sink, and needs the counters. */
+    /* As in memcached, an empty class is not listed. A reset has no sink, and needs the counters.
+     */
     if (store.items == 0 && report->sink)
         return;
     report_gauge(report, store.items, "items:1:number");
@@ -124,9 +126,10 @@ void report_slabs(struct report *report)
     report_gauge(report, store.pages_total - min_u64(store.pages_used, store.pages_total),
                  "1:free_chunks");
 #define X(name) report_counter(report, TOTAL(report, name), "1:" #name);
-    X(get_hits) X(cmd_set) X(delete_hits) X(incr_hits) X(decr_hits) X(cas_hits) X(cas_badval) X(touch_hits)
+    X(get_hits)
+    X(cmd_set) X(delete_hits) X(incr_hits) X(decr_hits) X(cas_hits) X(cas_badval) X(touch_hits)
 #undef X
-    report_gauge(report, 1, "active_slabs");
+        report_gauge(report, 1, "active_slabs");
     report_gauge(report, store.pages_used * store.page_bytes, "total_malloced");
 }
 
@@ -143,8 +146,9 @@ static void report_switch(struct report *report, bool on, const char *name)
 
 void report_settings(struct report *report)
 {
-    static const char *const protocols[] = {
-        [PROTOCOL_AUTO] = "auto-negotiate", [PROTOCOL_TEXT] = "ascii", [PROTOCOL_BINARY] = "binary"};
+    static const char *const protocols[] = {[PROTOCOL_AUTO] = "auto-negotiate",
+                                            [PROTOCOL_TEXT] = "ascii",
+                                            [PROTOCOL_BINARY] = "binary"};
     const struct server *server = report->server;
     const struct options *options = server->options;
     char mode[16];
@@ -202,7 +206,8 @@ static void report_client(struct report *report, const struct client *client)
 
     report_address(report, &client->peer, fd, "addr");
     report_address(report, &client->listener->address, fd, "listen_addr");
-    report_text(report, LOAD_RELAXED(&connection->held_bytes) ? "conn_transferring" : "conn_waiting",
+    report_text(report,
+                LOAD_RELAXED(&connection->held_bytes) ? "conn_transferring" : "conn_waiting",
                 "%d:state", fd);
     report_gauge(report, (report->now_ns - active_ns) / NS_PER_S, "%d:secs_since_last_cmd", fd);
 }

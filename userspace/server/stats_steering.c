@@ -30,9 +30,9 @@ static void report_workers(struct report *report)
         const struct worker *worker = &server->workers[i];
         const struct counters *counters = &worker->lane->counters;
 
-        report_counter(report,
-                       LOAD_RELAXED(&counters->keys_local) + LOAD_RELAXED(&counters->keys_forwarded),
-                       "worker_%u_keys", i);
+        report_counter(
+            report, LOAD_RELAXED(&counters->keys_local) + LOAD_RELAXED(&counters->keys_forwarded),
+            "worker_%u_keys", i);
         report_counter(report, LOAD_RELAXED(&worker->busy_ns) / NS_PER_US, "worker_%u_busy_us", i);
         report_gauge(report, held[i], "worker_%u_partitions", i);
         report_gauge(report, LOAD_RELAXED(&worker->cpu), "worker_%u_cpu", i);
@@ -51,7 +51,8 @@ void report_steering(struct report *report)
     report_gauge(report, server->engine->partitions, "partitions");
     report_gauge(report, steward_hot_partition(server->steward), "hot_partition");
     report_gauge(report, LOAD_RELAXED(&server->engine->transit.used_bytes), "transit_bytes");
-    report_gauge(report, LOAD_RELAXED(&server->engine->transit.budget_bytes), "transit_limit_bytes");
+    report_gauge(report, LOAD_RELAXED(&server->engine->transit.budget_bytes),
+                 "transit_limit_bytes");
     report_workers(report);
     if (server->steer) {
         steer_read_counters(server->steer, put_kernel_figure, report);
@@ -97,7 +98,8 @@ void report_hot_keys(struct report *report)
     if (report->server->options->dumps_disabled)
         return;
     for (unsigned lane = 0; lane < engine->workers; lane++) {
-        unsigned end = count + hot_keys_read(&engine->lanes[lane].hot_keys, report->now_ns, best + count);
+        unsigned end =
+            count + hot_keys_read(&engine->lanes[lane].hot_keys, report->now_ns, best + count);
 
         /* A key's former holder still remembers it. */
         for (unsigned i = count; i < end; i++) {

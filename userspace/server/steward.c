@@ -111,8 +111,8 @@ static int tick_ms(struct steward *steward, uint64_t now_ns)
         if (LOAD_RELAXED(&server->steward_dozing) != idle)
             STORE_RELAXED(&server->steward_dozing, idle);
         if (!idle || steward->moving)
-            tick = min_u64(tick, min_u64(server->options->rebalance_epoch_ms,
-                                         SCALER_WINDOW_NS / NS_PER_MS));
+            tick = min_u64(
+                tick, min_u64(server->options->rebalance_epoch_ms, SCALER_WINDOW_NS / NS_PER_MS));
         if (!idle && server->options->faults.move_partitions)
             tick = 1;
     }
@@ -178,8 +178,9 @@ int steward_start(struct server *server)
     sem_init(&steward->prepared, 0, 0);
     steward->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 
-    int error =
-        steward->wake_fd < 0 ? errno : pthread_create(&steward->thread, NULL, steward_main, steward);
+    int error = steward->wake_fd < 0
+                    ? errno
+                    : pthread_create(&steward->thread, NULL, steward_main, steward);
 
     if (error) {
         log_error("cannot start a thread: %s", strerror(error));

@@ -9,13 +9,15 @@
 /* When more sockets are ready than one sweep takes, epoll hands them out in rotation. */
 #define SIGHTING_LIFE_SWEEPS 64
 
-/* True if it was seen before with nothing read since, and its bell is not merely waiting in line. */
+/* True if it was seen before with nothing read since, and its bell is not merely waiting in line.
+ */
 static bool is_forgotten(const struct sweep *sweep, struct steer *steer, struct client *client)
 {
     unsigned owner = bell_read_mark(steer, client->slot).owner;
     uint32_t read_sequence = client_read_sequence(client);
 
-    if (client->sighting.sweep > 0 && sweep->number - client->sighting.sweep < SIGHTING_LIFE_SWEEPS &&
+    if (client->sighting.sweep > 0 &&
+        sweep->number - client->sighting.sweep < SIGHTING_LIFE_SWEEPS &&
         client->sighting.read_sequence == read_sequence && client->sighting.owner == owner) {
         client->sighting.sweep = sweep->number;
         return (int64_t)(bell_heard_position(steer, owner) - client->sighting.rung_position) >= 0;

@@ -33,8 +33,8 @@ static int set_up(struct worker *worker)
 {
     struct server *server = worker->server;
     bool tiny = server->options->faults.tiny_rings;
-    int error = (server->use_uring ? io_create_uring : io_create_epoll)(
-        &worker->io, connection_io_handlers(), tiny);
+    int error = (server->use_uring ? io_create_uring
+                                   : io_create_epoll)(&worker->io, connection_io_handlers(), tiny);
 
     if (error)
         return error;
