@@ -45,7 +45,7 @@ lint-shell:
 lint-warnings:
 	@$(MAKE) --no-print-directory WERROR=1 BUILD=$(BUILD)$(if $(WERROR),,/werror) test-programs
 
-lint-tidy: $(patsubst %.c,$(BUILD)/tidy/%.ok,$(call named,*.c))
+lint-tidy: $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter-out %.bpf.c,$(call named,*.c)))
 
 # Building the library makes the generated headers.
 TIDY_FLAGS = -std=gnu11 $(INCLUDES) $(WARNINGS)
