@@ -8,6 +8,9 @@
 /* Entries to a home bucket, in halves. */
 #define SPLIT_LOAD 9
 #define MERGE_LOAD 7
+/* Removing keys in scan order empties some buckets and leaves the others full. Merging by the
+ * average alone would then pile what is left into a few long chains. */
+#define MAX_MERGED_ENTRIES (3 * BUCKET_SLOTS)
 
 void index_init(struct index *index, const struct pool *pool, uint64_t seed)
 {
@@ -179,24 +182,44 @@ static void split(struct index *index, struct grant *grant)
     array_trim(index, &index->overflow, grant->pool);
 }
 
+static unsigned chain_entries(const struct index *index, const struct bucket *bucket)
+{
+    unsigned entries = 0;
+
+    for (; bucket; bucket = index_next(index, bucket))
+        entries += __builtin_popcount(bucket_used(bucket));
+    return entries;
+}
+
 /* Needs at most one more overflow bucket. */
-static void merge(struct index *index, struct pool *pool)
+static bool merge(struct index *index, struct pool *pool)
 {
     struct bucket *last = index_bucket(index, &index->homes, index->homes.count - 1);
     struct bucket *parent = parent_of_last(index);
+    unsigned entries = chain_entries(index, last) + chain_entries(index, parent);
     struct grant grant = {pool, 0};
     struct entry entry;
-    bool may_overflow =
-        last->next || parent->next ||
-        __builtin_popcount(bucket_used(last)) > __builtin_popcount(bucket_match(parent, 0));
 
-    if (!pool_reserve(&grant, may_overflow && array_is_full(index, &index->overflow), 0))
-        return;
+    if (entries > MAX_MERGED_ENTRIES ||
+        !pool_reserve(&grant, entries > BUCKET_SLOTS && array_is_full(index, &index->overflow), 0))
+        return false;
     while (take_last(index, last, &entry))
         place(index, &grant, parent, entry.tag, entry.address);
     grant_close(&grant);
     index->homes.count--;
     set_mask(index);
+    return true;
+}
+
+bool index_shrink(struct index *index, struct pool *pool)
+{
+    bool merged = index->homes.count > 1 &&
+                  2 * index->entries < (uint64_t)index->homes.count * MERGE_LOAD &&
+                  merge(index, pool);
+
+    array_trim(index, &index->homes, pool);
+    array_trim(index, &index->overflow, pool);
+    return merged;
 }
 
 static bool wants_split(const struct index *index, uint64_t entries)
@@ -236,11 +259,7 @@ void index_remove(struct index *index, struct pool *pool, uint64_t hash, struct 
         drop_overflow(index, slot.bucket);
     if (--index->entries == 0)
         index->homes.count = index->mask = 0;
-    else if (index->homes.count > 1 &&
-             2 * index->entries < (uint64_t)index->homes.count * MERGE_LOAD)
-        merge(index, pool);
-    array_trim(index, &index->homes, pool);
-    array_trim(index, &index->overflow, pool);
+    index_shrink(index, pool);
 }
 
 struct slot index_locate(const struct index *index, uint64_t hash, uint64_t address)

@@ -54,6 +54,8 @@ uint32_t index_pages_needed(const struct index *index, uint64_t hash);
 /* These two invalidate every slot. Inserting reads the keys of other entries. */
 void index_insert(struct index *index, struct grant *grant, uint64_t hash, uint64_t address);
 void index_remove(struct index *index, struct pool *pool, uint64_t hash, struct slot slot);
+/* Merges one bucket if the table is sparse, as each removal does. True if it did. */
+bool index_shrink(struct index *index, struct pool *pool);
 
 void index_add_ghost(struct index *index, uint64_t hash);
 bool index_has_ghost(const struct index *index, uint64_t hash);

@@ -3,9 +3,10 @@
 #include "store/reclaim.h"
 
 #define CRAWL_STEP_BUCKETS 4
-#define CRAWL_STEP_RECORDS 64
+#define CRAWL_STEP_RECORDS 128
 /* After a pass that found little, a worker reads no more than this many items a second. */
 #define IDLE_CRAWL_ITEMS_PER_S 1000000
+#define SHRINK_STEP_BUCKETS 8
 #define CHORE_STEP_PARTITIONS 32
 
 static unsigned gather_crawl(struct partition *partition, const struct pool *pool,
@@ -75,6 +76,17 @@ static bool crawl_step(struct store_worker *worker, struct partition *partition)
     return true;
 }
 
+static bool shrink_step(struct store_worker *worker, struct partition *partition)
+{
+    unsigned merges = 0;
+
+    while (merges < SHRINK_STEP_BUCKETS && index_shrink(&partition->index, worker->pool))
+        merges++;
+    if (merges > 0)
+        partition_publish(worker, partition);
+    return merges > 0;
+}
+
 /* Stays with a partition while it has work. Crawling goes first, so that compaction does not copy
  * what is about to be dropped. */
 static void chore_step(struct store_worker *worker)
@@ -85,7 +97,8 @@ static void chore_step(struct store_worker *worker)
         if (worker_holds(worker, number)) {
             struct partition *partition = partition_enter(worker, number);
 
-            if (crawl_step(worker, partition) || tail_tidy(worker, partition))
+            if (crawl_step(worker, partition) || tail_tidy(worker, partition) ||
+                shrink_step(worker, partition))
                 return;
         }
         worker->chore_cursor = (number + 1) & (worker->store->config.partitions - 1);

@@ -87,7 +87,9 @@ static struct pool *map_pool(uint64_t max_pages, uint32_t page_bytes)
 
 struct pool *pool_create(uint64_t budget_bytes, uint32_t page_bytes, bool prefault)
 {
-    uint64_t wanted = max_u64(budget_bytes * GROWTH_FACTOR, MIN_ARENA_BYTES);
+    /* Locking memory counts even unusable address space against its limit. */
+    uint64_t wanted =
+        prefault ? 2 * budget_bytes : max_u64(budget_bytes * GROWTH_FACTOR, MIN_ARENA_BYTES);
     struct pool *pool = NULL;
 
     /* Settle for less room to grow where address space is limited. */

@@ -121,7 +121,7 @@ static enum reclaim_result choose_victim(struct store_worker *worker, int64_t go
         return ask_holder(worker, oldest.partition, goal_pages);
     uint64_t oldest_age = age_of(worker->pool, oldest), held_age = age_of(worker->pool, held);
 
-    if (held.stamp != oldest.stamp && held_age * 4 < oldest_age * 3) {
+    if (held.stamp != oldest.stamp && held_age * 8 < oldest_age * 7) {
         ask_holder(worker, oldest.partition, goal_pages);
         /* Rather than make a write wait, give up items of our own that are not much younger. */
         if (!is_urgent(worker->pool) || held_age * 8 < oldest_age)

@@ -1,0 +1,372 @@
+/* The store's promises, each in the configuration that strains it. */
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "store/partition.h"
+#include "store_rig.h"
+
+static struct rig rig;
+
+static void open_default(uint64_t megabytes, unsigned workers)
+{
+    rig_open(&rig, (struct store_config){.budget_bytes = MIB(megabytes), .workers = workers});
+}
+
+static int close_rig(void **state)
+{
+    (void)state;
+    rig_close(&rig);
+    return 0;
+}
+
+static void set_range(uint32_t first, uint32_t count, uint32_t stride, uint32_t length)
+{
+    for (uint32_t i = 0; i < count; i++)
+        assert_int_equal(rig_set(&rig, first + i * stride, length, 0), STORE_OK);
+}
+
+static uint32_t get_range(uint32_t first, uint32_t count, uint32_t stride)
+{
+    uint32_t hits = 0;
+
+    for (uint32_t i = 0; i < count; i++)
+        hits += rig_get(&rig, first + i * stride);
+    return hits;
+}
+
+static uint64_t bytes_held_by(unsigned worker)
+{
+    uint64_t bytes = 0;
+
+    for (unsigned p = 0; p < store_partition_count(rig.store); p++)
+        bytes += store_holders(rig.store)[p] == worker ? store_partition_bytes(rig.store, p) : 0;
+    return bytes;
+}
+
+/* As the kernel sees it. */
+static uint64_t resident_bytes(void)
+{
+    const struct pool *pool = rig.store->pool;
+    size_t count = page_address(pool, pool->mapped_pages) / getpagesize(), resident = 0;
+    unsigned char *flags = allocate_zeroed(count, 1);
+
+    assert_int_equal(mincore(page_memory(pool, 1), count * getpagesize(), flags), 0);
+    for (size_t i = 0; i < count; i++)
+        resident += flags[i] & 1;
+    free(flags);
+    return resident * getpagesize();
+}
+
+static void bad_shapes_are_refused(void **state)
+{
+    struct store *store;
+
+    (void)state;
+    assert_int_equal(store_create(&store, &(struct store_config){.budget_bytes = MIB(8)}), -EINVAL);
+    assert_int_equal(
+        store_create(&store,
+                     &(struct store_config){.budget_bytes = MIB(8), .workers = 1, .partitions = 3}),
+        -EINVAL);
+    assert_int_equal(store_create(&store, &(struct store_config){.workers = 1}), -ENOMEM);
+    open_default(8, 1);
+    assert_false(store_set_budget(rig.store, 0));
+    assert_false(store_set_budget(rig.store, UINT64_MAX));
+    assert_int_equal(rig_stats(&rig).budget_bytes, MIB(8));
+}
+
+static void two_megabytes_serve_four_workers(void **state)
+{
+    (void)state;
+    open_default(2, 4);
+    for (uint32_t i = 0; i < 20000; i++) {
+        assert_int_equal(rig_set(&rig, i, i % 5000 == 0 ? MIB(1) : i % 300, 0), STORE_OK);
+        assert_true(rig_get(&rig, i));
+    }
+    assert_int_equal(rig_set(&rig, 1, MIB(3), 0), STORE_NO_MEMORY);
+    assert_int_equal(rig_set(&rig, 1, 10, 0), STORE_OK);
+}
+
+static void many_workers_store_large_values(void **state)
+{
+    (void)state;
+    open_default(64, 48);
+    set_range(0, 150, 1, MIB(1));
+    assert_int_equal(get_range(110, 40, 1), 40);
+    assert_true(rig_stats(&rig).items >= 60);
+}
+
+static void a_huge_value_is_joined_without_a_copy(void **state)
+{
+    struct value extra = {.parts = {SLICE("ends")}, .length = 4};
+    struct item_meta meta = {0};
+    struct rig_key key;
+    struct item item;
+    char start[4];
+
+    (void)state;
+    open_default(512, 4);
+    set_range(7, 1, 1, 100000000);
+    assert_true(rig_get(&rig, 7));
+    struct store_worker *holder = rig_key(rig.store, &key, 7, 20);
+    uint64_t pages_taken = rig.store->pool->clock;
+
+    for (unsigned i = 0; i < 200; i++) {
+        assert_int_equal(store_find(holder, &key.key, &item), STORE_HIT);
+        assert_int_equal(store_extend(holder, &key.key, &item, &meta, &extra, i % 2), STORE_OK);
+    }
+    assert_in_range(rig.store->pool->clock - pages_taken, 1, 2);
+    assert_int_equal(store_find(holder, &key.key, &item), STORE_HIT);
+    assert_int_equal(item.value.length, 100000800);
+    value_copy(&item.value, start, sizeof(start));
+    assert_memory_equal(start, "ends", sizeof(start));
+}
+
+static void one_partition_can_use_all_the_memory(void **state)
+{
+    (void)state;
+    open_default(16, 4);
+    set_range(0, MIB(15) / 1060, STORE_MAX_PARTITIONS, 1000);
+    assert_int_equal(rig_stats(&rig).evictions, 0);
+}
+
+static void dead_records_do_not_push_out_live_ones(void **state)
+{
+    uint64_t random = 1;
+
+    (void)state;
+    open_default(8, 2);
+    set_range(0, 10000, 1, 500);
+    for (unsigned i = 0; i < 60000; i++) {
+        uint32_t number = rig_random(&random) % (i < 30000 ? 10000 : 3);
+
+        assert_int_equal(rig_set(&rig, number, rig_random(&random) % 800, 0), STORE_OK);
+    }
+    assert_int_equal(rig_stats(&rig).evictions, 0);
+    assert_int_equal(get_range(0, 10000, 1), 10000);
+}
+
+static void memory_follows_the_writes(void **state)
+{
+    (void)state;
+    open_default(8, 2);
+    set_range(0, 12000, 1, 1000);
+    assert_in_range(bytes_held_by(0), MIB(3), MIB(5));
+    set_range(100000, 9000, 2, 1000);
+    assert_true(bytes_held_by(0) > MIB(7));
+    assert_int_equal(rig.retries, 0);
+}
+
+static void favourites_outlast_a_scan_but_not_for_ever(void **state)
+{
+    (void)state;
+    open_default(2, 2);
+    set_range(0, 1000, 1, 1000);
+    assert_int_equal(get_range(0, 1000, 1) + get_range(0, 1000, 1), 2000);
+    set_range(1000, 6000, 1, 1000);
+    assert_true(get_range(0, 1000, 1) > 950); /* a long run of them loses one in 32 */
+    set_range(7000, 80000, 1, 1000);
+    assert_int_equal(get_range(0, 1000, 1), 0);
+}
+
+static void an_overwrite_is_not_the_next_to_go(void **state)
+{
+    uint32_t oldest = 0;
+
+    (void)state;
+    open_default(2, 1);
+    set_range(0, 4000, 1, 1000);
+    while (!rig_get(&rig, oldest))
+        oldest++;
+    set_range(oldest, 1, 1, 1000);
+    set_range(4000, 500, 1, 1000);
+    assert_true(rig_get(&rig, oldest));
+}
+
+static void the_index_gives_way_to_large_items(void **state)
+{
+    (void)state;
+    open_default(4, 2);
+    set_range(0, 100000, 1, 0);
+    assert_true(rig_stats(&rig).index_bytes > MIB(1));
+    set_range(100000, 1000, 1, 10000);
+    assert_true(rig_stats(&rig).index_bytes <= KIB(64));
+    assert_true(rig_stats(&rig).item_bytes > MIB(4) / 10 * 9);
+    assert_true(resident_bytes() <= MIB(4));
+}
+
+static void the_budget_shrinks_and_grows(void **state)
+{
+    (void)state;
+    open_default(16, 3);
+    set_range(0, 20000, 1, 1000);
+    assert_true(store_set_budget(rig.store, MIB(4)));
+    while (rig_turn(&rig))
+        continue;
+    assert_in_range(rig_stats(&rig).item_bytes, MIB(3), MIB(4));
+    assert_true(resident_bytes() <= MIB(4) || getpagesize() > 4096);
+    assert_int_equal(get_range(0, 20000, 1), rig_stats(&rig).items);
+    assert_true(store_set_budget(rig.store, MIB(32)));
+    set_range(20000, 24000, 1, 1000);
+    assert_int_equal(get_range(20000, 24000, 1), 24000);
+}
+
+static uint32_t fill_until_refused(uint32_t first, uint32_t length)
+{
+    uint32_t count = 0;
+
+    while (rig_set(&rig, first + count, length, 0) == STORE_OK)
+        count++;
+    return count;
+}
+
+static void never_evict_refuses_until_there_is_room(void **state)
+{
+    (void)state;
+    rig_open(&rig,
+             (struct store_config){.budget_bytes = MIB(4), .workers = 2, .never_evict = true});
+    uint32_t count = fill_until_refused(0, 1000);
+
+    assert_true(count > 3700);
+    assert_int_equal(rig_set(&rig, 0, 16000, 0), STORE_NO_MEMORY);
+    assert_int_equal(rig_set(&rig, 0, 100000, 0), STORE_NO_MEMORY);
+    assert_int_equal(rig_set(&rig, 0, 1000, 0), STORE_OK);
+    assert_int_equal(get_range(0, count, 1), count);
+    for (uint32_t i = 0; i < 200; i++)
+        assert_true(rig_delete(&rig, i * 17));
+    assert_true(fill_until_refused(count, 1000) > 100);
+    assert_true(store_set_budget(rig.store, MIB(2)));
+    assert_true(rig_delete(&rig, 1));
+    assert_int_equal(rig_set(&rig, 1, 16000, 0), STORE_NO_MEMORY);
+    assert_int_equal(rig_stats(&rig).evictions, 0);
+    store_flush(store_worker(rig.store, 1), 0);
+    assert_true(fill_until_refused(0, 1000) > 1700);
+}
+
+static void uploads_that_cannot_all_fit_are_refused_not_stuck(void **state)
+{
+    static char bytes[MIB(1)];
+    struct chain *chains[8];
+    unsigned accepted = 0;
+
+    (void)state;
+    open_default(4, 4);
+    set_range(0, 5000, 1, 1000);
+    for (unsigned i = 0; i < ARRAY_LENGTH(chains); i++)
+        accepted += rig_upload(&rig, store_worker(rig.store, i % 4), &chains[i], bytes,
+                               sizeof(bytes)) == STORE_OK;
+    assert_int_equal(accepted, 3);
+    for (unsigned i = 0; i < accepted; i++)
+        chain_release(store_worker(rig.store, 0), chains[i]);
+    set_range(0, 3, 1, MIB(1));
+    assert_int_equal(get_range(0, 3, 1), 3);
+}
+
+static void the_crawler_frees_expired_items_unasked(void **state)
+{
+    (void)state;
+    open_default(8, 2);
+    for (uint32_t i = 0; i < 30000; i++)
+        assert_int_equal(rig_set(&rig, i, 100, i % 100 ? 5 : 0), STORE_OK);
+    rig_pass_time(&rig, 4);
+    rig_settle(&rig);
+    assert_int_equal(rig_stats(&rig).items, 30000);
+    rig_pass_time(&rig, 1);
+    rig_turn(&rig);
+    assert_in_range(rig_stats(&rig).items, 29800, 29999);
+    rig_settle(&rig);
+    assert_int_equal(rig_stats(&rig).crawler_reclaimed, 29700);
+    assert_int_equal(get_range(0, 300, 100), 300);
+    assert_true(rig_stats(&rig).pages_used < rig_stats(&rig).pages_total / 16);
+}
+
+static void mark_visited(void *context, struct slice key, const struct item *item)
+{
+    uint32_t number;
+
+    (void)item;
+    memcpy(&number, key.bytes + key.length - sizeof(number), sizeof(number));
+    if (number < 500)
+        ((bool *)context)[number] = true;
+}
+
+static void a_scan_survives_splits_and_merges(void **state)
+{
+    bool visited[500] = {0};
+    uint64_t cursor = 0;
+
+    (void)state;
+    rig_open(&rig, (struct store_config){.budget_bytes = MIB(4), .workers = 1, .partitions = 1});
+    set_range(0, 500, 1, 8);
+    for (unsigned step = 0;
+         store_scan(store_worker(rig.store, 0), 0, &cursor, mark_visited, visited); step++) {
+        if (step % 22 == 0)
+            set_range(500, 3000, 1, 8);
+        for (uint32_t i = 0; step % 22 == 11 && i < 3000; i++)
+            assert_true(rig_delete(&rig, 500 + i));
+    }
+    assert_null(memchr(visited, false, sizeof(visited)));
+}
+
+static void cas_outgrows_the_header(void **state)
+{
+    struct value value = {.parts = {SLICE("value")}, .length = 5};
+    struct rig_key key;
+    struct item item;
+    uint64_t last_cas = 0;
+
+    (void)state;
+    open_default(2, 1);
+    struct store_worker *holder = rig_key(rig.store, &key, 1, 20);
+
+    rig.store->partitions[1].cas_count = (UINT64_C(1) << RECORD_CAS_BITS) - 3;
+    for (unsigned i = 0; i < 6; i++) {
+        struct item_meta meta = {0};
+
+        assert_int_equal(store_put(holder, &key.key, &meta, &value), STORE_OK);
+        assert_int_equal(store_find(holder, &key.key, &item), STORE_HIT);
+        assert_true(item.meta.cas == meta.cas && meta.cas > last_cas);
+        last_cas = meta.cas;
+    }
+}
+
+static void the_check_notices_a_lost_page(void **state)
+{
+    (void)state;
+    open_default(2, 1);
+    struct grant grant = {rig.store->pool, 0};
+
+    assert_true(pool_reserve(&grant, 1, 0));
+    struct page *page = grant_take(&grant);
+
+    assert_non_null(store_check(rig.store));
+    pool_free(grant.pool, page);
+}
+
+#define EDGE(test) cmocka_unit_test_teardown(test, close_rig)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        EDGE(bad_shapes_are_refused),
+        EDGE(two_megabytes_serve_four_workers),
+        EDGE(many_workers_store_large_values),
+        EDGE(a_huge_value_is_joined_without_a_copy),
+        EDGE(one_partition_can_use_all_the_memory),
+        EDGE(dead_records_do_not_push_out_live_ones),
+        EDGE(memory_follows_the_writes),
+        EDGE(favourites_outlast_a_scan_but_not_for_ever),
+        EDGE(an_overwrite_is_not_the_next_to_go),
+        EDGE(the_index_gives_way_to_large_items),
+        EDGE(the_budget_shrinks_and_grows),
+        EDGE(never_evict_refuses_until_there_is_room),
+        EDGE(uploads_that_cannot_all_fit_are_refused_not_stuck),
+        EDGE(the_crawler_frees_expired_items_unasked),
+        EDGE(a_scan_survives_splits_and_merges),
+        EDGE(cas_outgrows_the_header),
+        EDGE(the_check_notices_a_lost_page),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

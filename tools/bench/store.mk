@@ -1,0 +1,19 @@
+# make bench-store   memory use and miss ratios beside memcached, then the store's own timings
+#   TRACE=path  COPIES=n  MEMCACHED=path  LARGEST=megabytes; see docs/store.md
+
+.PHONY: bench-store
+all: $(BUILD)/keysteer-replay $(BUILD)/keysteer-store-bench
+
+$(BUILD)/keysteer-replay: $(call objects,$(addprefix tools/bench/store/,replay.c client.c workload.c) \
+		$(addprefix userspace/base/,base.c log.c))
+	$(LINK)
+
+$(BUILD)/keysteer-store-bench: $(call objects,tools/bench/store/store_bench.c) $(LIBRARY)
+	$(LINK)
+
+bench-store: $(BUILD)/keysteerd $(BUILD)/keysteer-replay $(BUILD)/keysteer-store-bench
+	@/usr/bin/python3 tools/bench/store/compare.py --build $(BUILD) \
+		$(if $(MEMCACHED),--memcached '$(MEMCACHED)') $(if $(TRACE),--trace '$(TRACE)') \
+		$(if $(COPIES),--copies $(COPIES))
+	@echo
+	@$(BUILD)/keysteer-store-bench $(LARGEST)
