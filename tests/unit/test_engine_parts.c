@@ -1,0 +1,201 @@
+/* The engine's small parts: queues, histograms, the transit budget, and datagram framing. */
+#include <arpa/inet.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "engine/datagram.h"
+
+#include <cmocka.h>
+
+static void an_inbox_gives_the_oldest_first(void **state)
+{
+    struct link links[3];
+    static struct inbox inbox;
+
+    (void)state;
+    inbox_push(&inbox, &links[0]);
+    inbox_push(&inbox, &links[1]);
+
+    struct queue queue = inbox_take_all(&inbox);
+
+    queue_push(&queue, &links[2]);
+    for (unsigned i = 0; i < 3; i++)
+        assert_ptr_equal(queue_pop(&queue), &links[i]);
+    assert_true(queue_is_empty(&queue) && inbox_is_empty(&inbox));
+}
+
+static void a_histogram_is_exact_at_powers_of_two(void **state)
+{
+    static struct histogram histogram;
+
+    (void)state;
+    assert_int_equal(histogram_quantile_ns(&histogram, 0.5), 0);
+    for (uint64_t duration_ns = 0; duration_ns < 10000; duration_ns++)
+        histogram_record(&histogram, duration_ns);
+    assert_int_equal(histogram_count_up_to(&histogram, 256), 257);
+    assert_int_equal(histogram_count_up_to(&histogram, 8192), 8193);
+    assert_int_equal(histogram_quantile_ns(&histogram, 0.5), 5120);
+    histogram_record(&histogram, UINT64_MAX);
+    assert_int_equal(histogram_count_up_to(&histogram, UINT64_MAX), 10001);
+}
+
+static void waiters_leave_room_for_newcomers(void **state)
+{
+    struct transit transit = {.budget_bytes = 16};
+    unsigned admitted = 0;
+
+    (void)state;
+    while (transit_admit(&transit, 1, TRANSIT_AHEAD))
+        admitted++;
+    assert_true(admitted == 4 && !transit.refused);
+    while (transit_admit(&transit, 1, TRANSIT_WAITED))
+        admitted++;
+    assert_true(admitted == 12 && transit.refused);
+    assert_true(transit_admit(&transit, 4, TRANSIT_FRESH));
+    assert_false(transit_admit(&transit, 1, TRANSIT_FRESH));
+    transit_release(&transit, 12);
+    assert_true(transit_admit(&transit, 16, TRANSIT_WAITED));
+}
+
+static struct {
+    struct engine *engine;
+    struct datagram_service service;
+    unsigned room, count;
+    char datagrams[64][DATAGRAM_REPLY_BYTES];
+    size_t lengths[64];
+} wire;
+
+static char *reserve(struct datagram_transport *transport, const void *peer)
+{
+    (void)transport, (void)peer;
+    return wire.count < wire.room ? wire.datagrams[wire.count] : NULL;
+}
+
+static void deliver(struct datagram_transport *transport, const void *peer, size_t length)
+{
+    (void)transport, (void)peer;
+    wire.lengths[wire.count++] = length;
+}
+
+static void ignore_wake(void *context, unsigned worker)
+{
+    (void)context, (void)worker;
+}
+
+/* Two lanes, of which the second holds nothing and is never run. */
+static int set_up(void **state)
+{
+    static struct datagram_transport transport = {reserve, deliver};
+    struct engine_config config = {
+        .execute.parser.item_max_bytes = 1 << 20,
+        .store = {.budget_bytes = 8 << 20,
+                  .workers = 2,
+                  .initial_holders = 1,
+                  .now_s = 1,
+                  .wake = ignore_wake},
+    };
+
+    (void)state;
+    wire.count = 0;
+    wire.room = ARRAY_LENGTH(wire.lengths);
+    if (engine_create(&wire.engine, &config))
+        return -1;
+    datagram_service_init(&wire.service, wire.engine->lanes, &transport, 2);
+    return 0;
+}
+
+static int tear_down(void **state)
+{
+    (void)state;
+    datagram_service_destroy(&wire.service);
+    engine_destroy(wire.engine);
+    return 0;
+}
+
+static void run_at(uint64_t now_ns)
+{
+    lane_set_time(wire.engine->lanes, now_ns, 1);
+    while (datagram_run(&wire.service) > 0)
+        continue;
+}
+
+static void ask(const char *request)
+{
+    char payload[4096] = {0x12, 0x34, 0, 0, 0, 1};
+    size_t length = DATAGRAM_HEADER_BYTES + sprintf(payload + DATAGRAM_HEADER_BYTES, "%s", request);
+
+    assert_true(datagram_room(&wire.service) > 0);
+    datagram_accept(&wire.service, "", 1, (struct slice){payload, length}, DATAGRAM_REPLY_BYTES);
+    run_at(wire.engine->lanes->now_ns);
+}
+
+static void expect_frame(unsigned index, unsigned sequence, unsigned count, size_t length)
+{
+    uint16_t header[] = {htons(0x1234), htons(sequence), htons(count), 0};
+
+    assert_memory_equal(wire.datagrams[index], header, sizeof(header));
+    assert_int_equal(wire.lengths[index], length);
+}
+
+static void a_long_reply_goes_out_as_room_comes(void **state)
+{
+    char set[3200];
+
+    (void)state;
+    sprintf(set, "set k 0 0 3000 noreply\r\n%3000s\r\n", "");
+    ask(set);
+    wire.room = 2;
+    ask("get k missing\r\n");
+    assert_true(wire.count == 2 && datagram_is_blocked(&wire.service));
+    wire.room = 10;
+    run_at(1);
+    assert_int_equal(wire.count, 4);
+    expect_frame(0, 0, 3, 1400);
+    expect_frame(1, 1, 3, 1400);
+    expect_frame(2, 2, 3, 8 + 16 + 3002 - 2 * 1392);
+    expect_frame(3, 0, 1, 8 + 5);
+}
+
+static void a_reply_that_cannot_leave_is_dropped_and_counted(void **state)
+{
+    (void)state;
+    wire.room = 0;
+    ask("version\r\n");
+    run_at(2 * NS_PER_S);
+    assert_int_equal(wire.engine->lanes->counters.udp_send_drops, 1);
+    assert_int_equal(wire.service.jobs_open, 0);
+}
+
+static void a_stalled_worker_does_not_silence_local_keys(void **state)
+{
+    (void)state;
+    wire.engine->wanted_holders[engine_partition_of(wire.engine, SLICE("far"))] = 1;
+    lane_apply_moves(wire.engine->lanes);
+    assert_int_equal(engine_holder(wire.engine, engine_partition_of(wire.engine, SLICE("near"))),
+                     0);
+    ask("get far\r\n");
+    ask("get far\r\n");
+    assert_int_equal(datagram_room(&wire.service), 0);
+    run_at(NS_PER_S);
+    ask("get far\r\n");
+    assert_int_equal(wire.engine->lanes->counters.udp_overload_drops, 1);
+    ask("get near\r\n");
+    assert_int_equal(wire.count, 1);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(an_inbox_gives_the_oldest_first),
+        cmocka_unit_test(a_histogram_is_exact_at_powers_of_two),
+        cmocka_unit_test(waiters_leave_room_for_newcomers),
+        cmocka_unit_test_setup_teardown(a_long_reply_goes_out_as_room_comes, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_reply_that_cannot_leave_is_dropped_and_counted, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(a_stalled_worker_does_not_silence_local_keys, set_up,
+                                        tear_down),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,355 @@
+/* Several workers stepped in one thread from a seed, against a model: one-credit mailboxes, lanes
+ * that run late, partitions that move, workers that park, slow readers and disconnects. A lane is
+ * polled only when it has been woken or its deadline has come, so a lost wake-up hangs the run. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "engine/session.h"
+#include "server/balancer.h"
+
+#include <cmocka.h>
+
+#define WORKERS 4
+#define CLIENTS 8
+#define KEYS_PER_CLIENT 12
+#define STEPS 40000
+#define SEEDS 12
+#define DRAIN_STEPS 4000000
+#define LARGEST_VALUE_BYTES 150000
+#define NOW_S 1700000000
+
+struct model_value {
+    bool stored;
+    struct buffer bytes;
+};
+
+struct client {
+    struct session session;
+    unsigned lane, identity;
+    bool runnable, leaving;
+    struct buffer unsent, expected;
+    struct model_value values[KEYS_PER_CLIENT];
+};
+
+static struct {
+    unsigned seed, first_seed, identities, active;
+    uint64_t now_ns, checked_bytes, disconnects;
+    struct engine *engine;
+    struct balancer balancer;
+    bool woken[WORKERS];
+    struct client clients[CLIENTS];
+} world;
+
+static unsigned pick(unsigned bound)
+{
+    return rand_r(&world.seed) % bound;
+}
+
+static void wake(void *context, unsigned worker)
+{
+    (void)context;
+    world.woken[worker] = true;
+}
+
+static void resume(struct session *session)
+{
+    CONTAINER_OF(session, struct client, session)->runnable = true;
+}
+
+__attribute__((format(printf, 2, 3))) static void say(struct buffer *to, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    buffer_commit(to, vsprintf(buffer_reserve(to, 128), format, arguments));
+    va_end(arguments);
+}
+
+static void model_hit(struct client *client, unsigned key)
+{
+    const struct buffer *bytes = &client->values[key].bytes;
+
+    if (!client->values[key].stored)
+        return;
+    say(&client->expected, "VALUE k%u.%u 0 %zu\r\n", client->identity, key, buffer_length(bytes));
+    buffer_append(&client->expected, buffer_bytes(bytes), buffer_length(bytes));
+    say(&client->expected, "\r\n");
+}
+
+static void script_store(struct client *client, unsigned key, bool append)
+{
+    static const char noise[] = "get k1.1\r\nEND\r\nflush_all\r\n";
+    static const unsigned sizes[] = {10, 300, 300, 300, 9000, 40000, LARGEST_VALUE_BYTES};
+    struct model_value *value = &client->values[key];
+    size_t length = pick(append ? 200 : sizes[pick(ARRAY_LENGTH(sizes))]);
+    bool silent = pick(4) == 0;
+
+    say(&client->unsent, "%s k%u.%u 0 0 %zu%s\r\n", append ? "append" : "set", client->identity,
+        key, length, silent ? " noreply" : "");
+
+    char *bytes = buffer_reserve(&client->unsent, length);
+
+    for (size_t i = 0, at = pick(sizeof(noise)); i < length; i++)
+        bytes[i] = noise[(at + i + i / 251) % sizeof(noise)];
+    if (!append) {
+        buffer_clear(&value->bytes);
+        value->stored = true;
+    }
+    buffer_append(&value->bytes, bytes, length);
+    buffer_commit(&client->unsent, length);
+    say(&client->unsent, "\r\n");
+    if (!silent)
+        say(&client->expected, value->stored ? "STORED\r\n" : "NOT_STORED\r\n");
+}
+
+static void script_get(struct client *client, unsigned keys)
+{
+    say(&client->unsent, "get");
+    while (keys-- > 0) {
+        unsigned key = pick(KEYS_PER_CLIENT);
+
+        say(&client->unsent, " k%u.%u", client->identity, key);
+        model_hit(client, key);
+    }
+    say(&client->unsent, "\r\n");
+    say(&client->expected, "END\r\n");
+}
+
+static void script_command(struct client *client)
+{
+    unsigned key = pick(KEYS_PER_CLIENT), kind = pick(20);
+
+    if (kind < 7) {
+        script_store(client, key, kind < 2);
+    } else if (kind < 16) {
+        script_get(client, kind < 13 ? 1 : 1 + pick(pick(8) ? 6 : 80));
+    } else if (kind < 18) {
+        say(&client->unsent, "delete k%u.%u\r\n", client->identity, key);
+        say(&client->expected, client->values[key].stored ? "DELETED\r\n" : "NOT_FOUND\r\n");
+        client->values[key].stored = false;
+    } else {
+        say(&client->unsent, kind == 18 ? "mn\r\n" : "verbosity 0\r\n");
+        say(&client->expected, kind == 18 ? "MN\r\n" : "OK\r\n");
+    }
+}
+
+/* A new identity, since what a dropped connection's last commands did is unknown. */
+static void connect_client(struct client *client)
+{
+    session_init(&client->session, world.engine, false, resume);
+    client->identity = world.identities++;
+    client->lane = pick(world.active);
+    client->runnable = client->leaving = false;
+    buffer_clear(&client->unsent);
+    buffer_clear(&client->expected);
+    for (unsigned key = 0; key < KEYS_PER_CLIENT; key++)
+        client->values[key].stored = false;
+}
+
+static struct lane *lane_at(unsigned index)
+{
+    lane_set_time(&world.engine->lanes[index], world.now_ns, NOW_S);
+    return &world.engine->lanes[index];
+}
+
+static void send_some(struct client *client, struct lane *lane)
+{
+    size_t length = min_u64(buffer_length(&client->unsent), 1 + pick(pick(3) ? 30000 : 40));
+
+    if (length == 0 || session_unread_bytes(&client->session) > 32768)
+        return;
+    session_feed(&client->session, lane, buffer_bytes(&client->unsent), length);
+    buffer_consume(&client->unsent, length);
+    if (pick(2))
+        session_prepare(&client->session, lane);
+    client->runnable = true;
+}
+
+static void read_some(struct client *client, struct lane *lane)
+{
+    struct output *output = session_output(&client->session);
+    struct iovec parts[8];
+    size_t length = 0;
+
+    if (!output)
+        return;
+
+    unsigned count =
+        output_peek(output, parts, ARRAY_LENGTH(parts), 1 + pick(pick(4) ? 90000 : 50));
+
+    for (unsigned i = 0; i < count; length += parts[i++].iov_len) {
+        if (length + parts[i].iov_len > buffer_length(&client->expected) ||
+            memcmp(parts[i].iov_base, buffer_bytes(&client->expected) + length, parts[i].iov_len) !=
+                0)
+            fail_msg("seed %u: client %u got a wrong reply", world.first_seed, client->identity);
+    }
+    session_take_output(&client->session, lane, NULL, length);
+    buffer_consume(&client->expected, length);
+    world.checked_bytes += length;
+}
+
+static void step_client(struct client *client)
+{
+    struct lane *lane = lane_at(client->lane);
+    unsigned action = pick(4);
+
+    if (client->leaving) {
+        if (session_is_waiting(&client->session))
+            return;
+        session_close(&client->session, lane);
+        world.disconnects++;
+        connect_client(client);
+    } else if (action == 0) {
+        send_some(client, lane);
+    } else if (action == 1) {
+        read_some(client, lane);
+    } else if (client->runnable) {
+        session_prefetch(&client->session, lane);
+        client->runnable = session_run(&client->session, lane) == SESSION_YIELDED;
+        lane_flush(lane);
+    } else if (session_rest(&client->session, lane)) {
+        client->lane = pick(world.active);
+    }
+}
+
+static void step_lane(unsigned index)
+{
+    struct lane *lane = lane_at(index);
+
+    if (!world.woken[index] && lane_deadline_ns(lane) > world.now_ns)
+        return;
+    world.woken[index] = false;
+    lane_apply_moves(lane);
+    lane_poll(lane);
+    lane_flush(lane);
+    if (store_maintain(lane->executor.store) || lane_has_mail(lane))
+        world.woken[index] = true;
+}
+
+static void step(unsigned slow_lane)
+{
+    unsigned lane = pick(WORKERS);
+
+    world.now_ns += 20 * NS_PER_US;
+    step_client(&world.clients[pick(CLIENTS)]);
+    if (lane != slow_lane || pick(30) == 0)
+        step_lane(lane);
+}
+
+static void disturb(void)
+{
+    struct client *client = &world.clients[pick(CLIENTS)];
+
+    for (unsigned n = pick(30); n > 0 && buffer_length(&client->expected) < 4096; n--)
+        script_command(client);
+    client->leaving |= pick(150) == 0;
+    if (pick(200) == 0) {
+        world.active = 1 + pick(WORKERS);
+        balancer_spread(&world.balancer, world.active);
+    }
+    world.balancer.owners[pick(world.engine->partitions)] = pick(world.active);
+    for (unsigned partition = 0; partition < world.engine->partitions; partition++) {
+        world.engine->wanted_holders[partition] = world.balancer.owners[partition];
+        if (engine_holder(world.engine, partition) != world.balancer.owners[partition])
+            wake(NULL, engine_holder(world.engine, partition));
+    }
+}
+
+static bool all_answered(void)
+{
+    for (struct client *client = world.clients; client < world.clients + CLIENTS; client++) {
+        if (client->leaving || client->session.exchange || buffer_length(&client->unsent) > 0 ||
+            buffer_length(&client->expected) > 0)
+            return false;
+    }
+    return true;
+}
+
+static void begin(unsigned seed)
+{
+    struct engine_config config = {
+        .execute.parser.item_max_bytes = 1 << 20,
+        .store = {.budget_bytes = 256 << 20,
+                  .workers = WORKERS,
+                  .partitions = 16,
+                  .now_s = NOW_S,
+                  .wake = wake},
+        .steering_seed = seed,
+        .mailbox_credits = seed % 2 ? 1 : 4,
+        .commands_per_turn = seed % 3 ? 0 : 5,
+    };
+
+    memset(&world, 0, sizeof(world));
+    world.seed = world.first_seed = seed;
+    world.active = WORKERS;
+    assert_int_equal(engine_create(&world.engine, &config), 0);
+    /* Room for two or three large values, so that transfers wait for each other all the time. */
+    world.engine->transit.budget_bytes = 2 * LARGEST_VALUE_BYTES;
+    balancer_init(&world.balancer, world.engine->partitions, WORKERS);
+    for (unsigned i = 0; i < CLIENTS; i++)
+        connect_client(&world.clients[i]);
+}
+
+static void end(void)
+{
+    const char *problem = store_check(world.engine->store);
+
+    if (problem)
+        fail_msg("seed %u: %s", world.first_seed, problem);
+    assert_int_equal(world.engine->transit.used_bytes, 0);
+    for (struct lane *lane = world.engine->lanes; lane < world.engine->lanes + WORKERS; lane++) {
+        for (unsigned peer = 0; peer < WORKERS; peer++)
+            assert_int_equal(lane->peers[peer].credits, world.engine->config.mailbox_credits);
+    }
+    for (struct client *client = world.clients; client < world.clients + CLIENTS; client++) {
+        buffer_free(&client->unsent);
+        buffer_free(&client->expected);
+        for (unsigned key = 0; key < KEYS_PER_CLIENT; key++)
+            buffer_free(&client->values[key].bytes);
+    }
+    engine_destroy(world.engine);
+}
+
+static void replies_match_the_model(void **state)
+{
+    const char *more_seeds = getenv("SIMULATION_SEEDS");
+    unsigned seeds = more_seeds ? strtoul(more_seeds, NULL, 10) : SEEDS;
+    uint64_t forwarded = 0, ring_waits = 0, memory_waits = 0, moves = 0, disconnects = 0;
+
+    (void)state;
+    for (unsigned seed = 1; seed <= seeds; seed++) {
+        begin(seed);
+        for (unsigned i = 0; i < STEPS; i++) {
+            if (i % 16 == 0)
+                disturb();
+            step(i / 1000 % WORKERS);
+        }
+        for (unsigned i = 0; !all_answered(); i++) {
+            if (i == DRAIN_STEPS)
+                fail_msg("seed %u: some client is never answered", seed);
+            step(WORKERS);
+        }
+        assert_true(world.checked_bytes > 1000000);
+        for (struct lane *lane = world.engine->lanes; lane < world.engine->lanes + WORKERS;
+             lane++) {
+            forwarded += lane->counters.keys_forwarded;
+            ring_waits += lane->counters.mailbox_waits;
+            memory_waits += lane->counters.memory_waits;
+            moves += lane->counters.partition_moves;
+        }
+        disconnects += world.disconnects;
+        end();
+    }
+    /* The run means something only if all of these happened. */
+    assert_true(forwarded > 1000 && ring_waits > 100 && memory_waits > 100 && moves > 1000 &&
+                disconnects > 10);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(replies_match_the_model)};
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
