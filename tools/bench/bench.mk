@@ -1,0 +1,35 @@
+# make bench   compare with memcached, and write $(BUILD)/report; see docs/benchmarking.md
+#   MEMCACHED=path  ONLY=name,name  PAIRS=n  BENCH_FLAGS='--help'
+
+BENCH_SKELETON := $(BUILD)/generated/bench_redirect.skel.h
+BENCH_LINK := $(call objects,$(filter-out %.bpf.c,$(wildcard tools/bench/link/*.c)))
+BENCH_LOAD := $(call objects,$(filter-out %/main.c,$(wildcard tools/bench/load/*.c)))
+BENCH_NULL := $(call objects,$(wildcard tools/bench/null/*.c))
+BENCH_BASE := $(call objects,$(addprefix userspace/base/,address.c base.c log.c))
+
+.PHONY: bench
+all: $(BUILD)/keysteer-bench $(BUILD)/keysteer-null
+
+$(BUILD)/keysteer-bench: $(call objects,tools/bench/load/main.c) $(BENCH_LOAD) $(BENCH_LINK) $(BENCH_BASE)
+	$(LINK)
+
+$(BUILD)/keysteer-null: $(BENCH_NULL) $(BENCH_LOAD) $(BENCH_LINK) $(BENCH_BASE)
+	$(LINK)
+
+$(BUILD)/tests/test_bench_generators $(BUILD)/tests/test_bench_replies: $(BENCH_LOAD) $(BENCH_LINK)
+
+$(call objects,tools/bench/link/wire.c): $(BENCH_SKELETON)
+
+$(BENCH_SKELETON): tools/bench/link/redirect.bpf.c
+	@mkdir -p $(@D)
+	@echo "  BPF $<"
+	@$(CLANG) $(BPF_FLAGS) -c $< -o $(@D)/bench_redirect.full.o
+	@$(BPFTOOL) gen object $(@D)/bench_redirect.bpf.o $(@D)/bench_redirect.full.o
+	@$(BPFTOOL) gen skeleton $(@D)/bench_redirect.bpf.o name bench_redirect >$@
+
+bench:
+	@tools/install-deps bench
+	@$(MAKE) $(SUBMAKE_FLAGS) all
+	@$(AS_ROOT) PYTHONPATH=tools/bench $(PYTHON) -m suite --build $(BUILD) \
+		$(if $(MEMCACHED),--memcached $(MEMCACHED)) $(if $(ONLY),--only $(ONLY)) \
+		$(if $(PAIRS),--pairs $(PAIRS)) $(BENCH_FLAGS)

@@ -1,0 +1,53 @@
+/* Moves bytes over a set of numbered connections, in batches. One thread owns a link. */
+#pragma once
+#include "base/address.h"
+#include "base/base.h"
+
+/* The most that a request datagram may hold, as for memcached's replies. */
+#define LINK_DATAGRAM_BYTES 1400
+
+struct link_handler {
+    /* Part of a stream, or one whole datagram. */
+    void (*on_data)(void *context, unsigned connection, const char *data, size_t length);
+    void (*on_close)(void *context, unsigned connection);
+    void *context;
+};
+
+struct link {
+    /* Room for up to `bytes`. Must be followed by commit(), which queues what was written. */
+    char *(*reserve)(struct link *link, unsigned connection, size_t bytes);
+    void (*commit)(struct link *link, unsigned connection, size_t bytes);
+    /* Sends what is queued, waits up to `wait_ns` for input, and hands that to the handler.
+     * False if nothing moved either way. */
+    bool (*exchange)(struct link *link, uint64_t wait_ns);
+    void (*close)(struct link *link);
+
+    struct link_handler handler;
+    uint64_t received_ns; /* when the kernel gave us the data that the handler is looking at */
+};
+
+enum link_io {
+    LINK_IO_AUTO,
+    LINK_IO_URING,
+    LINK_IO_EPOLL,
+};
+
+/* Each of these logs why and returns NULL on failure. */
+struct link *streams_connect(const union socket_address *server, unsigned connections,
+                             enum link_io io);
+/* Serves whoever connects to `listener`, up to `connections` at a time. */
+struct link *streams_accept(int listener, unsigned connections, enum link_io io);
+struct link *datagrams_connect(const union socket_address *server, unsigned connections);
+/* `window` is the most requests that will be in flight. */
+struct link *xdp_connect(const union socket_address *server, unsigned connections, unsigned window,
+                         const char *interface, bool generic);
+
+/* A connected, blocking socket of this type, or -1 with errno set. */
+int socket_connect(const union socket_address *server, int type);
+/* As large as the host lets it be, so that a burst is not lost in our own socket. */
+void socket_grow_receive_buffer(int fd);
+
+static inline struct timespec timespec_from_ns(uint64_t ns)
+{
+    return (struct timespec){.tv_sec = ns / NS_PER_S, .tv_nsec = ns % NS_PER_S};
+}

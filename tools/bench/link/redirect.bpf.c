@@ -1,0 +1,47 @@
+/* Hands UDP datagrams for the claimed ports to the queue's AF_XDP socket, and passes the rest. */
+#include <linux/bpf.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/udp.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#define IP_FRAGMENT_BITS 0x3fff
+
+struct {
+    __uint(type, BPF_MAP_TYPE_XSKMAP);
+    __uint(max_entries, 256);
+    __type(key, __u32);
+    __type(value, __u32);
+} sockets SEC(".maps");
+
+/* Indexed by the port as it is on the wire. */
+__u8 claimed[65536];
+
+static __always_inline struct udphdr *find_udp(struct ethhdr *ethernet, void *end)
+{
+    struct iphdr *v4 = (void *)(ethernet + 1);
+    struct ipv6hdr *v6 = (void *)(ethernet + 1);
+    if ((void *)(v4 + 1) > end)
+        return NULL;
+    if (ethernet->h_proto == bpf_htons(ETH_P_IP)) {
+        int plain = v4->ihl == 5 && !(v4->frag_off & bpf_htons(IP_FRAGMENT_BITS));
+        return plain && v4->protocol == IPPROTO_UDP ? (void *)(v4 + 1) : NULL;
+    }
+    if (ethernet->h_proto != bpf_htons(ETH_P_IPV6) || (void *)(v6 + 1) > end)
+        return NULL;
+    return v6->nexthdr == IPPROTO_UDP ? (void *)(v6 + 1) : NULL;
+}
+
+SEC("xdp")
+int bench_redirect(struct xdp_md *context)
+{
+    void *end = (void *)(long)context->data_end;
+    struct udphdr *udp = find_udp((void *)(long)context->data, end);
+    if (!udp || (void *)(udp + 1) > end || !claimed[udp->dest])
+        return XDP_PASS;
+    return (int)bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS);
+}

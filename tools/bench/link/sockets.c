@@ -1,0 +1,33 @@
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <unistd.h>
+
+#include "bench/link/link.h"
+
+#define SOCKET_TIMEOUT_S 10
+#define RECEIVE_BUFFER_BYTES (4 << 20)
+
+int socket_connect(const union socket_address *server, int type)
+{
+    int fd = socket(server->any.sa_family, type | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return -1;
+    struct timeval timeout = {.tv_sec = SOCKET_TIMEOUT_S};
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+    if (type == SOCK_STREAM)
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    if (connect(fd, &server->any, address_length(server)) == 0)
+        return fd;
+    int error = errno == EINPROGRESS ? ETIMEDOUT : errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
+void socket_grow_receive_buffer(int fd)
+{
+    int bytes = RECEIVE_BUFFER_BYTES;
+    if (setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &bytes, sizeof bytes) < 0)
+        setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &bytes, sizeof bytes);
+}

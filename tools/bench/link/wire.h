@@ -1,0 +1,31 @@
+/* Whole frames in and out of an interface through AF_XDP, on every queue, for one thread. */
+#pragma once
+#include "base/base.h"
+
+#define WIRE_BATCH 64
+
+struct wire;
+
+struct wire_frame {
+    const char *bytes;
+    size_t length;
+};
+
+/* Attaches natively unless `generic` or the driver cannot. `frames`, a power of two, is how many
+ * each queue has for each direction. Logs why and returns NULL on failure. */
+struct wire *wire_open(const char *interface, unsigned frames, bool generic);
+void wire_close(struct wire *wire);
+/* From now on, UDP datagrams for this port come to us. */
+void wire_claim_port(struct wire *wire, uint16_t port_be);
+unsigned wire_queue_count(const struct wire *wire);
+
+/* Takes up to WIRE_BATCH frames, which are good until wire_release(). */
+unsigned wire_receive(struct wire *wire, unsigned queue, struct wire_frame *frames);
+void wire_release(struct wire *wire, unsigned queue, unsigned count);
+
+/* A frame to fill and then wire_send(), or NULL if all are out. */
+char *wire_reserve(struct wire *wire, unsigned queue);
+void wire_send(struct wire *wire, unsigned queue, size_t length);
+/* Transmits what is queued. False if there was nothing. */
+bool wire_flush(struct wire *wire);
+void wire_wait(struct wire *wire, uint64_t wait_ns);

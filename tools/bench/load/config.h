@@ -1,0 +1,46 @@
+/* keysteer-bench's command line, checked. docs/benchmarking.md describes each flag. */
+#pragma once
+#include "bench/link/link.h"
+#include "bench/load/arrivals.h"
+#include "bench/load/items.h"
+#include "bench/load/popularity.h"
+
+#define UDP_FRAME_HEADER_BYTES 8
+
+enum transport {
+    TRANSPORT_TCP,
+    TRANSPORT_UDP,
+    TRANSPORT_XDP,
+};
+
+struct config {
+    union socket_address server;
+    enum transport transport;
+    const char *workload_name;
+    const char *interface;
+    bool xdp_generic;
+    enum link_io io;
+    bool blocking;
+    uint32_t threads, connections, depth, batch, multiget, fanout;
+
+    struct items_config items;
+    struct popularity_config popularity;
+    struct arrivals_config arrivals;
+    double set_share, large_share;
+    uint32_t seed;
+
+    uint64_t warmup_ns, duration_ns, timeout_ns, interval_ns, connect_wait_ns;
+    bool skip_preload, quiet;
+    const char *watch; /* prefixes of the server's stats to sample each interval, or NULL */
+    const char *json_path, *csv_path, *trace_path;
+};
+
+/* Returns -1 to go on; else the exit status, after printing help or what is wrong. */
+int config_parse(struct config *config, int argc, char **argv);
+/* Logs it and returns false if requests for these items cannot be sent as configured. */
+bool config_fits_transport(const struct config *config, const struct items *items);
+
+static inline unsigned config_intervals(const struct config *config)
+{
+    return config->interval_ns ? config->duration_ns / config->interval_ns : 0;
+}

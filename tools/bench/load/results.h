@@ -1,0 +1,62 @@
+/* What one thread measured, or all of them together. */
+#pragma once
+#include "bench/load/config.h"
+#include "bench/load/histogram.h"
+
+#define RESULTS_MAX_TRACED (UINT32_C(1) << 22)
+
+enum request_class {
+    CLASS_GET,
+    CLASS_SET,
+    CLASS_LARGE,
+    CLASS_COUNT,
+};
+
+enum tally {
+    TALLY_ANSWERED, /* rightly, within the measured time; a fan-out counts once */
+    TALLY_HITS,
+    TALLY_MISSES,
+    TALLY_UNSENT, /* due, but every connection was busy until the end */
+    /* From here on the warm-up counts too. */
+    TALLY_LOST,
+    TALLY_STRAY, /* datagrams that came late, twice or out of order */
+    TALLY_REFUSED,
+    TALLY_WRONG,
+    TALLY_CLOSED, /* connections */
+    TALLY_COUNT,
+};
+
+struct interval {
+    uint64_t answered;
+    struct histogram latency;
+};
+
+struct traced {
+    uint64_t due_ns, latency_ns;
+};
+
+struct results {
+    counter_t tallies[TALLY_COUNT]; /* any thread may read these during the run */
+    /* A request that was lost or never sent is in here too, with the time it had waited. */
+    struct histogram latency[CLASS_COUNT];
+    struct histogram lateness; /* of sending, where the server was not the cause */
+    double busy_share;         /* of the time; of the busiest thread, once merged */
+    double absent_share;       /* likewise, spent off its CPU when it should have been polling */
+    struct interval *timeline;
+    struct traced *trace;
+    size_t traced;
+};
+
+void results_init(struct results *results, const struct config *config);
+void results_free(struct results *results);
+/* Adds everything but the trace. */
+void results_merge(struct results *into, const struct results *from, const struct config *config);
+/* Gets and sets together. */
+void results_small_latency(const struct results *results, struct histogram *out);
+/* Why the figures may describe the generator and not the server; NULL if there is no sign of it. */
+const char *results_generator_limit(const struct results *results, const struct config *config);
+
+static inline uint64_t results_tally(const struct results *results, enum tally tally)
+{
+    return LOAD_RELAXED(&results->tallies[tally]);
+}

@@ -1,0 +1,227 @@
+/* keysteer-null: the transports with no cache behind them, to show what the kernel allows. It knows
+ * only keysteer-bench's 30 B keys and 200 B values. Each transport has a thread, which polls while
+ * it has work and for a moment after, as Keysteer's workers do. */
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "bench/link/frame.h"
+#include "bench/link/link.h"
+#include "bench/link/wire.h"
+#include "bench/null/answer.h"
+
+#define SPIN_NS (200 * NS_PER_US)
+#define MAX_CONNECTIONS 1024
+#define LINE_BYTES 4096
+#define UDP_BATCH 32
+#define UDP_FRAME_BYTES 8
+#define XDP_FRAMES 1024
+
+static struct items items;
+
+struct session {
+    size_t skip, line_bytes;
+    char line[LINE_BYTES]; /* the start of a line that was cut */
+};
+
+struct tcp_server {
+    struct link *link;
+    struct session sessions[MAX_CONNECTIONS];
+};
+
+/* How long the next turn may sleep. */
+static uint64_t pace(uint64_t *active_ns, bool moved)
+{
+    uint64_t now_ns = monotonic_ns();
+    if (moved)
+        *active_ns = now_ns;
+    return now_ns - *active_ns < SPIN_NS ? 0 : 60 * NS_PER_S;
+}
+
+static void answer_line(struct tcp_server *server, unsigned connection, const char *line,
+                        size_t length)
+{
+    struct link *link = server->link;
+    char *out = link->reserve(link, connection, answer_max_bytes(&items, length));
+    char *end = answer(&items, line, length - min_u64(length, strlen("\r\n")), out,
+                       &server->sessions[connection].skip);
+    link->commit(link, connection, end - out);
+}
+
+static void on_stream(void *context, unsigned connection, const char *data, size_t length)
+{
+    struct tcp_server *server = context;
+    struct session *session = &server->sessions[connection];
+    for (size_t used; length; data += used, length -= used) {
+        used = min_u64(session->skip, length);
+        session->skip -= used;
+        if (used)
+            continue;
+        const char *newline = memchr(data, '\n', length);
+        used = newline ? (size_t)(newline + 1 - data) : length;
+        if (newline && !session->line_bytes) {
+            answer_line(server, connection, data, used);
+            continue;
+        }
+        size_t kept = min_u64(used, LINE_BYTES - session->line_bytes);
+        memcpy(session->line + session->line_bytes, data, kept);
+        session->line_bytes += kept;
+        if (newline) {
+            answer_line(server, connection, session->line, session->line_bytes);
+            session->line_bytes = 0;
+        }
+    }
+}
+
+static void on_close(void *context, unsigned connection)
+{
+    struct session *session = &((struct tcp_server *)context)->sessions[connection];
+    session->skip = session->line_bytes = 0;
+}
+
+static int serve_tcp(int listener)
+{
+    static struct tcp_server server;
+    server.link = streams_accept(listener, MAX_CONNECTIONS, LINK_IO_AUTO);
+    if (!server.link)
+        return EXIT_FAILURE;
+    server.link->handler = (struct link_handler){on_stream, on_close, &server};
+    for (uint64_t active_ns = 0, wait_ns = 0;;)
+        wait_ns = pace(&active_ns, server.link->exchange(server.link, wait_ns));
+}
+
+/* Returns the reply's size; 0 if there is no request, or the reply might not fit one datagram. */
+static size_t answer_datagram(const char *request, size_t length, char *out)
+{
+    if (length <= UDP_FRAME_BYTES)
+        return 0;
+    const char *line = request + UDP_FRAME_BYTES;
+    const char *end = memchr(line, '\r', length - UDP_FRAME_BYTES);
+    if (!end || UDP_FRAME_BYTES + answer_max_bytes(&items, end - line) > LINK_DATAGRAM_BYTES)
+        return 0;
+    size_t skip;
+    return answer(&items, line, end - line, mempcpy(out, request, UDP_FRAME_BYTES), &skip) - out;
+}
+
+static void *serve_udp(void *argument)
+{
+    static char input[UDP_BATCH][LINK_DATAGRAM_BYTES], output[UDP_BATCH][LINK_DATAGRAM_BYTES];
+    struct mmsghdr requests[UDP_BATCH], replies[UDP_BATCH];
+    struct iovec in[UDP_BATCH], out[UDP_BATCH];
+    union socket_address peers[UDP_BATCH];
+    struct pollfd socket = {.fd = *(int *)argument, .events = POLLIN};
+    for (unsigned i = 0; i < UDP_BATCH; i++) {
+        in[i] = (struct iovec){input[i], sizeof input[i]};
+        requests[i].msg_hdr = (struct msghdr){.msg_name = &peers[i],
+                                              .msg_namelen = sizeof *peers,
+                                              .msg_iov = &in[i],
+                                              .msg_iovlen = 1};
+    }
+    for (uint64_t active_ns = 0;;) {
+        int count = recvmmsg(socket.fd, requests, UDP_BATCH, MSG_DONTWAIT, NULL);
+        unsigned answers = 0;
+        for (int i = 0; i < count; i++) {
+            out[i] = (struct iovec){output[i],
+                                    answer_datagram(input[i], requests[i].msg_len, output[i])};
+            replies[answers].msg_hdr = requests[i].msg_hdr;
+            replies[answers].msg_hdr.msg_iov = &out[i];
+            answers += out[i].iov_len > 0;
+        }
+        if (answers)
+            sendmmsg(socket.fd, replies, answers, 0);
+        if (pace(&active_ns, count > 0))
+            poll(&socket, 1, -1);
+    }
+    return NULL;
+}
+
+static void answer_frame(struct wire *wire, unsigned queue, const struct wire_frame *frame)
+{
+    struct frame_view view;
+    char *out = wire_reserve(wire, queue);
+    if (!out || !frame_parse(frame->bytes, frame->length, &view))
+        return;
+    size_t bytes = answer_datagram(view.payload, view.payload_bytes, out + view.header_bytes);
+    if (!bytes)
+        return;
+    frame_reverse(out, frame->bytes, view.header_bytes);
+    frame_finish(out, view.header_bytes, bytes);
+    wire_send(wire, queue, view.header_bytes + bytes);
+}
+
+static void *serve_xdp(void *argument)
+{
+    struct wire *wire = argument;
+    for (uint64_t active_ns = 0;;) {
+        for (unsigned queue = 0; queue < wire_queue_count(wire); queue++) {
+            struct wire_frame frames[WIRE_BATCH];
+            unsigned count = wire_receive(wire, queue, frames);
+            for (unsigned i = 0; i < count; i++)
+                answer_frame(wire, queue, &frames[i]);
+            if (count)
+                wire_release(wire, queue, count);
+        }
+        uint64_t wait_ns = pace(&active_ns, wire_flush(wire));
+        if (wait_ns)
+            wire_wait(wire, wait_ns);
+    }
+    return NULL;
+}
+
+static int bind_socket(const union socket_address *address, int type)
+{
+    int fd = socket(address->any.sa_family, type, 0);
+    if (fd >= 0 && type == SOCK_STREAM) {
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    }
+    if (fd < 0 || bind(fd, &address->any, address_length(address)) < 0 ||
+        (type == SOCK_STREAM && listen(fd, MAX_CONNECTIONS) < 0)) {
+        log_error("cannot listen: %s", strerror(errno));
+        exit(EXIT_FAILURE);
+    }
+    return fd;
+}
+
+static bool parse_address(const char *ip, const char *port_text, union socket_address *address)
+{
+    char *end;
+    long port = strtol(port_text, &end, 10);
+    bool is_v6 = strchr(ip, ':');
+    address->any.sa_family = is_v6 ? AF_INET6 : AF_INET;
+    address->v4.sin_port = htons(port); /* in the same place for both families */
+    void *bytes = is_v6 ? (void *)&address->v6.sin6_addr : (void *)&address->v4.sin_addr;
+    return !*end && port > 0 && port <= UINT16_MAX &&
+           inet_pton(address->any.sa_family, ip, bytes) == 1;
+}
+
+int main(int argc, char **argv)
+{
+    static union socket_address address;
+    static int udp;
+    if (argc < 3 || argc > 4 || !parse_address(argv[1], argv[2], &address)) {
+        log_notice("usage: keysteer-null IP PORT [INTERFACE, to serve UDP over AF_XDP]");
+        return 2;
+    }
+    items_init(&items, &(struct items_config){.key_bytes = 30, .value_bytes = 200});
+    udp = bind_socket(&address, SOCK_DGRAM);
+    socket_grow_receive_buffer(udp);
+    struct wire *wire = argc == 4 ? wire_open(argv[3], XDP_FRAMES, false) : NULL;
+    if (argc == 4 && !wire)
+        return EXIT_FAILURE;
+    if (wire)
+        wire_claim_port(wire, htons(address_port(&address)));
+    pthread_t thread;
+    int error = wire ? pthread_create(&thread, NULL, serve_xdp, wire)
+                     : pthread_create(&thread, NULL, serve_udp, &udp);
+    if (error) {
+        log_error("cannot start a thread: %s", strerror(error));
+        return EXIT_FAILURE;
+    }
+    return serve_tcp(bind_socket(&address, SOCK_STREAM));
+}
