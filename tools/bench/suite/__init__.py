@@ -1,0 +1,1 @@
+"""`make bench`: Keysteer against memcached, in interleaved pairs. See docs/benchmarking.md."""

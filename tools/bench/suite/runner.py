@@ -1,0 +1,169 @@
+"""Starts servers as they are needed, and runs cases against each other in turn."""
+
+import contextlib
+import json
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from .cases import Case, Cores, Load, Run, Server
+from .hosts import BenchError, Process, pinned
+from .testbed import Lane, Testbed
+
+MEMORY_MB = 1024
+WARMUP_S = 0.05
+FEWEST_ROUNDS = 2
+Label = TypeVar("Label", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Settings:
+    client: Path
+    programs: Mapping[str, str]  # where each server is, on the server's host
+    port: int
+    seconds: float
+    pairs: int | None  # if given, neither an experiment nor the clock changes it
+    keysteer_flags: tuple[str, ...] = ()
+
+
+@dataclass
+class _Started:
+    lane: Lane
+    process: Process
+    cleanup: contextlib.ExitStack
+    stored: set[tuple[str, ...]] = field(default_factory=set)
+
+
+class Runner:
+    def __init__(self, testbed: Testbed, settings: Settings) -> None:
+        self.testbed, self.settings = testbed, settings
+        self.deadline = float("inf")  # by time.monotonic(); past it, fewer rounds are run
+        self.history: defaultdict[Case, list[Run]] = defaultdict(list)
+        self._started: dict[Server, _Started] = {}
+
+    def close(self) -> None:
+        """Stops every server. They start again when next needed."""
+        with contextlib.ExitStack() as stack:
+            while self._started:
+                stack.push(self._started.popitem()[1].cleanup)
+
+    def compare(self, cases: Mapping[Label, Case], rounds: int) -> dict[Label, list[Run]]:
+        """Runs every case once a round, in alternating order, so that drift favours none."""
+        runs: dict[Label, list[Run]] = {label: [] for label in cases}
+        for number in range(self.settings.pairs or rounds):
+            late = not self.settings.pairs and time.monotonic() > self.deadline
+            if late and number >= FEWEST_ROUNDS:
+                break
+            for label in reversed(runs) if number % 2 else runs:
+                runs[label].append(self.run(cases[label], seed=number + 1))
+        return runs
+
+    def peak(self, server: Server, load: Load) -> float:
+        """Closed-loop throughput, from earlier runs if there were any."""
+        case = Case(server, load)
+        runs = self.history[case] or self.compare({case: case}, 3)[case]
+        return statistics.median(run.throughput for run in runs)
+
+    def run(self, case: Case, seed: int = 1) -> Run:
+        started = self._prepare(case)
+        with self._neighbour(case, started.lane) as neighbour:
+            run = self._measure(case, started, seed, neighbour)
+        if run.report["misses"]:
+            raise BenchError(f"{case.server.program} missed {run.report['misses']} stored keys")
+        self.history[case].append(run)
+        return run
+
+    def cpus(self, server: Server) -> list[int]:
+        own, every = self.testbed.server_cpus, self.testbed.every_server_cpu
+        choices = {Cores.ONE: own[:1], Cores.OWN: own, Cores.TWO: every[:2], Cores.ALL: every}
+        return choices[server.cores]
+
+    def _workers(self, server: Server) -> int:
+        return server.workers or len(self.cpus(server))
+
+    def _server_command(self, server: Server, lane: Lane) -> list[object]:
+        port = self.settings.port
+        command: list[object] = [*pinned(self.cpus(server)), self.settings.programs[server.program]]
+        if server.program == "keysteer-null":
+            return [*command, lane.address, port, *([lane.server_interface] if server.xdp else [])]
+        command += ["-l", lane.address, "-p", port, "-U", port, "-u", "nobody", "-c", 4096]
+        command += ["-t", self._workers(server), "-m", MEMORY_MB, *server.flags]
+        if server.xdp:
+            command += ["--xdp", lane.server_interface]
+        return [*command, *(self.settings.keysteer_flags if server.program == "keysteerd" else ())]
+
+    def _start(self, server: Server) -> _Started:
+        if not self.testbed.is_one_machine:
+            self.close()  # there is only one address, and one interface to attach to
+        with contextlib.ExitStack() as stack:
+            lane = stack.enter_context(self.testbed.lane(queues=len(self.cpus(server))))
+            process = lane.server.spawn(*self._server_command(server, lane))
+            stack.callback(process.close)
+            self._started[server] = _Started(lane, process, stack.pop_all())
+        return self._started[server]
+
+    def _prepare(self, case: Case) -> _Started:
+        """Fills the cache, then reads for a moment while the server finishes growing its tables."""
+        started = self._started.get(case.server) or self._start(case.server)
+        if case.load.items not in started.stored:
+            flags = ["--wait", 10, "--warmup", 0, "--duration", 0.1, "--blocking", *case.load.items]
+            self._client(started, flags, 0.1)
+            started.stored.add(case.load.items)
+        return started
+
+    @contextlib.contextmanager
+    def _neighbour(self, case: Case, lane: Lane) -> Iterator[Process | None]:
+        if case.neighbour_nice is None:
+            yield None
+            return
+        source = Path(__file__).with_name("neighbour.py").read_text()
+        command = [*pinned(self.cpus(case.server)[-1:]), "nice", "-n", case.neighbour_nice]
+        with contextlib.closing(lane.server.spawn(*command, "python3", "-c", source)) as job:
+            deadline = time.monotonic() + 20
+            while not job.output()[:1].isdigit():
+                if time.monotonic() > deadline:
+                    raise BenchError(f"the background job did not start: {job.output()}")
+                time.sleep(0.01)
+            yield job
+
+    def _client(self, started: _Started, flags: list[object], seconds: float) -> str:
+        lane = started.lane
+        address = f"[{lane.address}]" if ":" in lane.address else lane.address
+        command = [*pinned(self.testbed.client_cpus), self.settings.client, "--quiet", *flags]
+        try:
+            return lane.client.run(
+                *command, f"{address}:{self.settings.port}", timeout_s=seconds + 120
+            )
+        except BenchError as error:
+            raise BenchError(f"{error}\nThe server said:\n{started.process.output()}") from error
+
+    def _client_flags(self, case: Case, lane: Lane) -> list[object]:
+        load = case.load
+        flags: list[object] = ["--connections", load.connections, *load.items, *load.flags]
+        if load.transport == "xdp" and lane.client_interface:
+            flags += ["--transport", "xdp", "--interface", lane.client_interface]
+        else:
+            # Each thread needs enough connections for a fan-out.
+            threads = min(len(self.testbed.client_cpus), max(load.connections // 16, 1))
+            flags += ["--transport", load.transport.replace("xdp", "udp"), "--threads", threads]
+        shared = set(self.cpus(case.server)) & set(self.testbed.client_cpus)
+        return [*flags, *(["--blocking"] if shared and self.testbed.is_one_machine else [])]
+
+    def _measure(self, case: Case, started: _Started, seed: int, neighbour: Process | None) -> Run:
+        seconds = case.load.seconds or self.settings.seconds
+        flags = self._client_flags(case, started.lane)
+        flags += ["--no-preload", "--seed", seed, "--warmup", WARMUP_S, "--duration", seconds]
+        flags += ["--json", "-"]
+        if self.testbed.is_one_machine:
+            report = json.loads(self._client(started, flags, seconds))
+            busy_cpus = report["machine_busy_cpus"]
+        else:
+            before_s = started.lane.server.busy_cpu_seconds()
+            report = json.loads(self._client(started, flags, seconds))
+            busy_cpus = (started.lane.server.busy_cpu_seconds() - before_s) / (WARMUP_S + seconds)
+        output = neighbour.output() if neighbour else ""
+        return Run(report, self._workers(case.server), busy_cpus, output)
