@@ -82,13 +82,32 @@ int cpus_pin(struct server *server)
     return error ? EX_NOPERM : 0;
 }
 
+/* Setting the mask of every thread undoes the pinning, even if the set is the same as before. */
+static bool workers_are_pinned(const struct server *server)
+{
+    for (unsigned i = 0; i < server->worker_count; i++) {
+        int cpu = LOAD_RELAXED(&server->workers[i].cpu);
+        cpu_set_t mask;
+
+        if (cpu >= 0 &&
+            pthread_getaffinity_np(server->workers[i].thread, sizeof(mask), &mask) == 0 &&
+            (CPU_COUNT(&mask) != 1 || !CPU_ISSET(cpu, &mask)))
+            return false;
+    }
+    return true;
+}
+
 void cpus_follow(struct server *server)
 {
     cpu_set_t allowed, chosen;
 
-    if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0 ||
-        CPU_EQUAL(&allowed, &server->allowed_cpus))
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
         return;
+    if (CPU_EQUAL(&allowed, &server->allowed_cpus)) {
+        if (!workers_are_pinned(server))
+            pin_workers(server);
+        return;
+    }
     server->allowed_cpus = allowed;
     CPU_AND(&chosen, &allowed, &server->options->cpus);
     place(server, server->options->has_cpus && CPU_COUNT(&chosen) > 0 ? &chosen : &allowed);
