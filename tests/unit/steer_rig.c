@@ -1,0 +1,208 @@
+#include "steer_rig.h"
+
+#include <bpf/bpf.h>
+#include <errno.h>
+#include <net/if.h>
+#include <netinet/tcp.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "steer/state.h"
+
+#define RIG_SEED 0x1badc0de5eed1234
+
+void rig_require(bool holds, const char *what, const char *file, int line)
+{
+    if (holds)
+        return;
+    fprintf(stderr, "%s:%d: %s (last error: %s)\n", file, line, what, strerror(errno));
+    abort();
+}
+
+bool rig_isolate(void)
+{
+    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+
+    if (geteuid() != 0 || unshare(CLONE_NEWNET) != 0)
+        return false;
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+
+    RIG_REQUIRE(ioctl(fd, SIOCSIFFLAGS, &loopback) == 0);
+    close(fd);
+    return true;
+}
+
+static struct steer_endpoint endpoint_at(const char *text, bool needs_tag)
+{
+    struct steer_endpoint endpoint = {.port_be = htons(FRAME_SERVER_PORT), .needs_tag = needs_tag};
+    struct in6_addr ip = ip_from_text(text);
+
+    memcpy(&endpoint.ip, &ip, sizeof(ip));
+    return endpoint;
+}
+
+struct steer *rig_open(struct steer_config config)
+{
+    struct steer_endpoint endpoints[] = {endpoint_at(FRAME_SERVER_IPV4, false),
+                                         endpoint_at(FRAME_SERVER_IPV6, false),
+                                         endpoint_at(RIG_VLAN_IPV4, true)};
+    struct steer *steer = NULL;
+    char why[256] = "";
+    unsigned seed = 1;
+
+    config.partitions = RIG_PARTITIONS;
+    config.connection_slots = RIG_SLOTS;
+    config.hash_seed = RIG_SEED;
+    config.with_xdp = true;
+    log_set_verbosity(1);
+    rig_require(steer_open(&steer, &config, why, sizeof(why)) == 0, why, __FILE__, __LINE__);
+    for (unsigned partition = 0; partition < RIG_PARTITIONS; partition++)
+        atomic_store(&steer_owner_table(steer)[partition], rand_r(&seed) % config.workers);
+    /* Not worker 0, or a keyless datagram could reach its owner by accident. */
+    atomic_store(&steer_owner_table(steer)[0], config.workers - 1);
+    steer_xdp_set_endpoints(steer, endpoints, ARRAY_LENGTH(endpoints), RIG_FRAME_LIMIT_BYTES);
+    return steer;
+}
+
+unsigned rig_owner(struct steer *steer, const void *key, size_t length)
+{
+    return steer_owner_table(steer)[steer_partition(key, length, RIG_SEED, RIG_PARTITIONS - 1)];
+}
+
+struct counter_query {
+    const char *name;
+    size_t compared_bytes;
+    uint64_t sum;
+    bool found;
+};
+
+static void add_if_named(void *context, const char *name, uint64_t value)
+{
+    struct counter_query *query = context;
+
+    if (strncmp(name, query->name, query->compared_bytes) == 0) {
+        query->sum += value;
+        query->found = true;
+    }
+}
+
+static uint64_t sum_counters(struct steer *steer, const char *name, size_t compared_bytes)
+{
+    struct counter_query query = {.name = name, .compared_bytes = compared_bytes};
+
+    steer_read_counters(steer, add_if_named, &query);
+    rig_require(query.found, name, __FILE__, __LINE__);
+    return query.sum;
+}
+
+uint64_t rig_counter(struct steer *steer, const char *name)
+{
+    return sum_counters(steer, name, strlen(name) + 1);
+}
+
+uint64_t rig_counter_sum(struct steer *steer, const char *prefix)
+{
+    return sum_counters(steer, prefix, strlen(prefix));
+}
+
+unsigned rig_run_xdp(struct steer *steer, const void *frame, size_t length)
+{
+    uint8_t after[sizeof(struct frame)];
+    LIBBPF_OPTS(bpf_test_run_opts, run, .data_in = frame, .data_size_in = length, .data_out = after,
+                .data_size_out = sizeof(after));
+
+    RIG_REQUIRE(bpf_prog_test_run_opts(steer_xdp_program_fd(steer), &run) == 0);
+    RIG_REQUIRE(run.data_size_out == length && memcmp(frame, after, length) == 0);
+    return run.retval;
+}
+
+/* With no AF_XDP socket to receive it, the choice shows only in whose stamp was written. */
+unsigned rig_worker_for_datagram(struct steer *steer, struct slice request, bool ipv6)
+{
+    char payload[RIG_FRAME_LIMIT_BYTES] = {0, 1, 0, 0, 0, 1};
+    unsigned stamped = 0, chosen = 0;
+
+    memcpy(payload + 8, request.bytes, request.length);
+    struct frame frame =
+        frame_build((struct frame_spec){.ipv6 = ipv6, .payload = {payload, 8 + request.length}});
+
+    for (unsigned worker = 0; worker < steer->config.workers; worker++)
+        atomic_store(SHARED_U64(steer->shared->workers[worker].udp_stamp), 0);
+    RIG_REQUIRE(rig_run_xdp(steer, frame.bytes, frame.length) == XDP_PASS);
+    for (unsigned worker = 0; worker < steer->config.workers; worker++) {
+        if (atomic_load(SHARED_U64(steer->shared->workers[worker].udp_stamp))) {
+            stamped++;
+            chosen = worker;
+        }
+    }
+    RIG_REQUIRE(stamped == 1);
+    return chosen;
+}
+
+union socket_address rig_loopback(bool ipv6)
+{
+    if (ipv6)
+        return (union socket_address){.v6 = {AF_INET6, .sin6_addr = in6addr_loopback}};
+    return (union socket_address){.v4 = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}}};
+}
+
+union socket_address rig_local_address(int fd)
+{
+    union socket_address address = {0};
+    socklen_t length = sizeof(address);
+
+    RIG_REQUIRE(getsockname(fd, &address.any, &length) == 0);
+    return address;
+}
+
+struct rig_connection rig_connect(struct steer *steer, uint32_t slot, bool ipv6)
+{
+    union socket_address local = rig_loopback(ipv6);
+    int listener = socket(local.any.sa_family, SOCK_STREAM, 0), on = 1;
+    struct rig_connection connection = {socket(local.any.sa_family, SOCK_STREAM, 0), .slot = slot};
+
+    RIG_REQUIRE(setsockopt(listener, IPPROTO_TCP, TCP_SAVE_SYN, &on, sizeof(on)) == 0);
+    RIG_REQUIRE(setsockopt(connection.client, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) == 0);
+    RIG_REQUIRE(bind(listener, &local.any, address_length(&local)) == 0);
+    RIG_REQUIRE(listen(listener, 1) == 0 && steer_attach_listener(steer, listener) == 0);
+    local = rig_local_address(listener);
+    RIG_REQUIRE(connect(connection.client, &local.any, address_length(&local)) == 0);
+    union socket_address peer = rig_local_address(connection.client);
+
+    connection.server = accept(listener, NULL, NULL);
+    close(listener);
+    RIG_REQUIRE(bell_register(steer, slot, connection.server, &local, &peer, 0,
+                              &connection.first_sequence) == 0);
+    connection.segment = (struct frame_spec){
+        .ipv6 = ipv6,
+        .tcp = true,
+        .client_ip = ipv6 ? "::1" : "127.0.0.1",
+        .server_ip = ipv6 ? "::1" : "127.0.0.1",
+        .client_port = address_port(&peer),
+        .server_port = address_port(&local),
+        .sequence = connection.first_sequence,
+    };
+    return connection;
+}
+
+void rig_disconnect(struct steer *steer, struct rig_connection *connection)
+{
+    bell_take_lease(steer, connection->slot);
+    bell_unregister(steer, connection->slot);
+    close(connection->server);
+    close(connection->client);
+}
+
+static void keep_bell(void *context, struct bell bell)
+{
+    *(struct bell *)context = bell;
+}
+
+unsigned rig_take_bells(struct steer *steer, unsigned worker, struct bell *last)
+{
+    return bell_drain(steer, worker, UINT32_MAX, keep_bell, last);
+}

@@ -1,0 +1,302 @@
+/* The XDP program, in the kernel, on built packets. test_xsk_set.c has it redirect real ones. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include <linux/bpf.h>
+#include <netinet/tcp.h>
+#include <unistd.h>
+
+#include "keyed_requests.h"
+#include "steer/state.h"
+#include "steer_test.h"
+
+#define WORKERS 13
+#define DATAGRAM SLICE("\0\1\0\0\0\1\0\0get key\r\n")
+#define GET SLICE("get key\r\n")
+
+static const char long_payload[RIG_FRAME_LIMIT_BYTES];
+
+struct packet_case {
+    const char *what;
+    const char *counter;
+    struct frame_spec spec; /* with DATAGRAM, unless it has a payload */
+    size_t cut_to, poke_at; /* 0 for neither */
+    uint8_t poke;
+};
+
+/* "No socket" is as far as a datagram that is ours can get here. */
+static const struct packet_case packet_cases[] = {
+    {"IPv4", "bpf_xdp_udp_no_socket", .spec = {0}},
+    {"IPv6", "bpf_xdp_udp_no_socket", .spec = {.ipv6 = true}},
+    {"one VLAN tag", "bpf_xdp_udp_no_socket", .spec = {.vlan_tags = 1}},
+    {"two VLAN tags", "bpf_xdp_udp_no_socket", .spec = {.vlan_tags = 2, .ipv6 = true}},
+    {"a VLAN's address", "bpf_xdp_udp_no_socket",
+     .spec = {.vlan_tags = 1, .server_ip = RIG_VLAN_IPV4}},
+    {"don't fragment", "bpf_xdp_udp_no_socket", .spec = {.fragment_field = 0x4000}},
+    {"no payload", "bpf_xdp_udp_no_socket", .spec = {.payload = SLICE("")}},
+    {"padding", "bpf_xdp_udp_no_socket", .cut_to = 100},
+    {"a full frame", "bpf_xdp_udp_no_socket",
+     .spec = {.payload = {long_payload, RIG_FRAME_LIMIT_BYTES - 42}}},
+    {"a byte more", "bpf_xdp_udp_oversize",
+     .spec = {.payload = {long_payload, RIG_FRAME_LIMIT_BYTES - 41}}},
+
+    {"another port", "bpf_xdp_other", .spec = {.server_port = 53}},
+    {"another address", "bpf_xdp_other", .spec = {.server_ip = "10.77.0.9"}},
+    {"another IPv6 prefix", "bpf_xdp_other", .spec = {.ipv6 = true, .server_ip = "fd78::1"}},
+    {"a stripped tag", "bpf_xdp_other", .spec = {.server_ip = RIG_VLAN_IPV4}},
+    {"three VLAN tags", "bpf_xdp_other", .spec = {.vlan_tags = 3}},
+    {"half a VLAN tag", "bpf_xdp_other", .spec = {.vlan_tags = 1}, .cut_to = 16},
+    {"ARP", "bpf_xdp_other", .poke_at = 13, .poke = 0x06},
+    {"ICMP", "bpf_xdp_other", .poke_at = 23, .poke = 1},
+
+    {"a first fragment", "bpf_xdp_fragment", .spec = {.fragment_field = 0x2000}},
+    {"a last fragment", "bpf_xdp_fragment", .spec = {.fragment_field = 185}},
+    {"an IPv6 fragment", "bpf_xdp_fragment", .spec = {.ipv6 = true, .fragment_field = 1}},
+    {"IPv4 options", "bpf_xdp_ip_options", .spec = {.ip_options = true}},
+    {"an extension header", "bpf_xdp_ip_options", .spec = {.ipv6 = true, .ip_options = true}},
+
+    {"half an IPv4 header", "bpf_xdp_malformed", .cut_to = 30},
+    {"half an IPv6 header", "bpf_xdp_malformed", .spec = {.ipv6 = true}, .cut_to = 50},
+    {"half a UDP header", "bpf_xdp_malformed", .cut_to = 38},
+    {"half a payload", "bpf_xdp_malformed", .cut_to = 50},
+    {"IP version 5", "bpf_xdp_malformed", .poke_at = 14, .poke = 0x55},
+    {"a 16-byte IP header", "bpf_xdp_malformed", .poke_at = 14, .poke = 0x44},
+    {"an IP length of 10", "bpf_xdp_malformed", .poke_at = 17, .poke = 10},
+    {"a UDP length of 4", "bpf_xdp_malformed", .poke_at = 39, .poke = 4},
+    {"a UDP length beyond IP's", "bpf_xdp_malformed", .poke_at = 39, .poke = 200},
+    {"IPv4 in IPv6's clothes", "bpf_xdp_malformed",
+     .spec = {.ipv6 = true, .server_ip = "::ffff:" FRAME_SERVER_IPV4}},
+    {"half a TCP header", "bpf_xdp_malformed", .spec = {.tcp = true}, .cut_to = 44},
+    {"half a segment", "bpf_xdp_malformed", .spec = {.tcp = true}, .cut_to = 60},
+    {"a 16-byte TCP header", "bpf_xdp_malformed", .spec = {.tcp = true}, .poke_at = 46,
+     .poke = 0x40},
+    {"TCP options beyond IP's", "bpf_xdp_malformed", .spec = {.tcp = true}, .poke_at = 46,
+     .poke = 0xf0},
+
+    {"someone else's segment", "bpf_xdp_tcp_unknown", .spec = {.tcp = true}},
+    {"a SYN", "bpf_xdp_tcp_empty", .spec = {.tcp = true, .tcp_flags = TH_SYN}},
+    {"a padded ACK", "bpf_xdp_tcp_empty", .spec = {.tcp = true, .payload = SLICE("")},
+     .cut_to = 60},
+};
+
+static void expect_verdict(struct steer *steer, const struct frame *frame, const char *counter,
+                           const char *what)
+{
+    uint64_t before = rig_counter(steer, counter), all_before = rig_counter_sum(steer, "bpf_xdp_");
+
+    assert_int_equal(rig_run_xdp(steer, frame->bytes, frame->length), XDP_PASS);
+    if (rig_counter(steer, counter) != before + 1 ||
+        rig_counter_sum(steer, "bpf_xdp_") != all_before + 1)
+        fail_msg("%s was not counted once, as %s", what, counter);
+}
+
+static void each_packet_gets_its_verdict(void **state)
+{
+    struct steer *steer = open_or_skip(state, (struct steer_config){.workers = WORKERS});
+
+    for (size_t i = 0; i < ARRAY_LENGTH(packet_cases); i++) {
+        struct packet_case test = packet_cases[i];
+
+        test.spec.payload = test.spec.payload.bytes ? test.spec.payload : DATAGRAM;
+        struct frame frame = frame_build(test.spec);
+
+        frame.length = test.cut_to ? test.cut_to : frame.length;
+        if (test.poke_at)
+            frame.bytes[test.poke_at] = test.poke;
+        expect_verdict(steer, &frame, test.counter, test.what);
+    }
+}
+
+static void send_segment(struct steer *steer, struct frame_spec segment, const char *counter)
+{
+    struct frame frame = frame_build(segment);
+
+    expect_verdict(steer, &frame, counter, "the segment");
+}
+
+static void send_next(struct steer *steer, struct rig_connection *connection, struct slice payload,
+                      const char *counter)
+{
+    connection->segment.payload = payload;
+    send_segment(steer, connection->segment, counter);
+    connection->segment.sequence += payload.length;
+}
+
+static void expect_mark(struct steer *steer, uint32_t slot, uint32_t end_sequence, unsigned owner)
+{
+    assert_int_equal(bell_read_mark(steer, slot).end_sequence, end_sequence);
+    assert_int_equal(bell_read_mark(steer, slot).owner, owner);
+}
+
+static void bpf_and_c_agree_on_every_owner(void **state)
+{
+    struct steer *steer =
+        open_or_skip(state, (struct steer_config){.workers = WORKERS, .stamp_one_in = 1});
+    struct rig_connection connections[] = {rig_connect(steer, 0, false),
+                                           rig_connect(steer, 1, true)};
+    unsigned seed = 1;
+
+    for (unsigned form = 0; form < keyed_request_forms(); form++) {
+        for (size_t length = 1; length <= STEER_KEY_MAX_BYTES; length++) {
+            struct keyed_request request = keyed_request_build(form, length, &seed);
+            struct frame_spec *segment = &connections[length % 2].segment;
+            unsigned owner = rig_owner(steer, request.key, length);
+
+            segment->payload = (struct slice){request.bytes, request.length};
+            segment->vlan_tags = length % 3;
+            segment->tcp_option_bytes = 4 * (length % 11);
+            struct frame frame = frame_build(*segment);
+
+            assert_int_equal(rig_worker_for_datagram(steer, segment->payload, length % 2), owner);
+            rig_run_xdp(steer, frame.bytes, frame.length);
+            segment->sequence += request.length;
+            expect_mark(steer, length % 2, segment->sequence, owner);
+        }
+    }
+    rig_disconnect(steer, &connections[0]);
+    rig_disconnect(steer, &connections[1]);
+}
+
+static void a_datagram_follows_the_owner_table(void **state)
+{
+    struct steer *steer =
+        open_or_skip(state, (struct steer_config){.workers = WORKERS, .stamp_one_in = 1});
+
+    assert_int_equal(rig_worker_for_datagram(steer, SLICE("version\r\n"), false), WORKERS - 1);
+    assert_int_equal(rig_worker_for_datagram(steer, SLICE(""), false), WORKERS - 1);
+    for (unsigned partition = 1; partition < RIG_PARTITIONS; partition++)
+        atomic_store(&steer_owner_table(steer)[partition], 5);
+    assert_int_equal(rig_worker_for_datagram(steer, GET, false), 5);
+}
+
+static void one_worker_gets_every_datagram_and_no_bells(void **state)
+{
+    struct steer *steer =
+        open_or_skip(state, (struct steer_config){.workers = 1, .stamp_one_in = 1});
+
+    assert_int_equal(rig_worker_for_datagram(steer, GET, false), 0);
+    send_segment(steer, (struct frame_spec){.tcp = true, .payload = GET}, "bpf_xdp_other");
+}
+
+static void a_bell_rings_only_for_news_on_a_parked_connection(void **state)
+{
+    struct steer *steer = open_or_skip(state, (struct steer_config){.workers = WORKERS});
+    struct rig_connection connection = rig_connect(steer, 3, false);
+    struct frame_spec first = connection.segment;
+    unsigned owner = rig_owner(steer, "key", 3);
+    struct bell bell;
+
+    assert_int_not_equal(owner, 0);
+    expect_mark(steer, 3, connection.first_sequence, 0);
+    send_next(steer, &connection, GET, "bpf_xdp_tcp_leased");
+    expect_mark(steer, 3, connection.first_sequence + GET.length, owner);
+    bell_release_lease(steer, 3);
+    first.payload = SLICE("get old\r\n");
+    send_segment(steer, first, "bpf_xdp_tcp_repeat");
+    assert_int_equal(bell_rung_position(steer, owner), bell_heard_position(steer, owner));
+
+    /* None of these has a key, so the owner stays. */
+    send_next(steer, &connection, SLICE("rest of a value\r\n"), "bpf_xdp_tcp_rung");
+    connection.segment.tcp_flags = TH_FIN;
+    send_next(steer, &connection, SLICE(""), "bpf_xdp_tcp_rung");
+    send_next(steer, &connection, SLICE(""), "bpf_xdp_tcp_repeat");
+    expect_mark(steer, 3, connection.segment.sequence + 1, owner);
+    first.tcp_flags = TH_RST;
+    send_segment(steer, first, "bpf_xdp_tcp_rung");
+    expect_mark(steer, 3, connection.segment.sequence + 2, owner);
+
+    assert_int_not_equal(bell_rung_position(steer, owner), bell_heard_position(steer, owner));
+    assert_int_equal(rig_take_bells(steer, owner, &bell), 3);
+    assert_int_equal(bell.slot, 3);
+    assert_int_equal(bell.stamp_ns, 0);
+    assert_int_equal(rig_counter(steer, "bells_xdp"), 4);
+    assert_true(bell_take_lease(steer, 3));
+    assert_false(bell_take_lease(steer, 3));
+    rig_disconnect(steer, &connection);
+}
+
+static void the_mark_advances_across_the_wrap(void **state)
+{
+    struct steer *steer = open_or_skip(state, (struct steer_config){.workers = WORKERS});
+    struct rig_connection connection = rig_connect(steer, 0, true);
+
+    connection.segment.sequence = UINT32_MAX - 3;
+    bell_reset_mark(steer, 0, (struct bell_mark){UINT32_MAX - 3, 1});
+    send_next(steer, &connection, SLICE("123456"), "bpf_xdp_tcp_leased");
+    expect_mark(steer, 0, 2, 1);
+    connection.segment.sequence = UINT32_MAX - 10;
+    send_next(steer, &connection, SLICE("123456"), "bpf_xdp_tcp_repeat");
+    rig_disconnect(steer, &connection);
+}
+
+static void a_late_segment_cannot_mark_a_reused_slot(void **state)
+{
+    struct steer *steer = open_or_skip(state, (struct steer_config){.workers = WORKERS});
+    struct rig_connection old = rig_connect(steer, 2, false);
+    struct rig_connection new = rig_connect(steer, 4, false);
+
+    rig_disconnect(steer, &old);
+    send_next(steer, &old, GET, "bpf_xdp_tcp_unknown");
+
+    /* What a hook sees if the slot is given up just after it has looked up the flow. */
+    steer->slots[4].mark += steer_mark_pack(1, 0, 0);
+    send_next(steer, &new, GET, "bpf_xdp_tcp_unknown");
+    expect_mark(steer, 4, new.first_sequence, 0);
+    rig_disconnect(steer, &new);
+}
+
+static void a_full_ring_asks_for_a_sweep_and_then_recovers(void **state)
+{
+    struct steer *steer =
+        open_or_skip(state, (struct steer_config){.workers = WORKERS, .tiny_rings = true});
+    struct rig_connection connection = rig_connect(steer, 1, false);
+    unsigned room = sysconf(_SC_PAGESIZE) / (BPF_RINGBUF_HDR_SZ + sizeof(struct steer_bell));
+    struct bell bell;
+
+    bell_release_lease(steer, 1);
+    /* Records do not divide the ring, so over three laps they straddle its end. */
+    for (int lap = 0; lap < 3; lap++) {
+        for (unsigned i = 0; i < room; i++)
+            send_next(steer, &connection, SLICE("x"), "bpf_xdp_tcp_rung");
+        assert_false(bell_take_overflow(steer));
+        send_next(steer, &connection, SLICE("x"), "bpf_xdp_tcp_ring_full");
+        assert_true(bell_take_overflow(steer));
+        assert_int_equal(rig_take_bells(steer, 0, &bell), room);
+        assert_int_equal(bell.slot, 1);
+    }
+    rig_disconnect(steer, &connection);
+}
+
+static void a_dropped_bell_still_marks(void **state)
+{
+    struct steer *steer =
+        open_or_skip(state, (struct steer_config){.workers = WORKERS, .drop_bell_one_in = 1});
+    struct rig_connection connection = rig_connect(steer, 1, false);
+
+    bell_release_lease(steer, 1);
+    send_next(steer, &connection, SLICE("x"), "bpf_xdp_tcp_fault");
+    expect_mark(steer, 1, connection.segment.sequence, 0);
+    assert_int_equal(bell_rung_position(steer, 0), 0);
+    rig_disconnect(steer, &connection);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        steer_test(each_packet_gets_its_verdict),
+        steer_test(bpf_and_c_agree_on_every_owner),
+        steer_test(a_datagram_follows_the_owner_table),
+        steer_test(one_worker_gets_every_datagram_and_no_bells),
+        steer_test(a_bell_rings_only_for_news_on_a_parked_connection),
+        steer_test(the_mark_advances_across_the_wrap),
+        steer_test(a_late_segment_cannot_mark_a_reused_slot),
+        steer_test(a_full_ring_asks_for_a_sweep_and_then_recovers),
+        steer_test(a_dropped_bell_still_marks),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
