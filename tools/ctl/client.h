@@ -1,0 +1,39 @@
+/* Asks a server for statistics, in the text or the binary protocol. */
+#pragma once
+#include <stdio.h>
+
+#include "base/base.h"
+#include "ctl/commands.h"
+
+struct client {
+    const struct request *request;
+    FILE *stream;   /* NULL while not connected */
+    char why[1024]; /* the last failure */
+};
+
+struct statistic {
+    char *name, *value;
+};
+
+/* All zeroes is an empty list. */
+struct stats {
+    struct statistic *at;
+    size_t count;
+};
+
+enum client_result {
+    CLIENT_OK,
+    CLIENT_REFUSED, /* the server answered, but with an error */
+    CLIENT_FAILED,
+};
+
+/* Replaces `stats` with `stats GROUP`, connecting and logging in first if need be. */
+enum client_result client_stats(struct client *client, const char *group, struct stats *stats);
+void client_close(struct client *client);
+
+void stats_free(struct stats *stats);
+/* The name is a printf format. A missing statistic is NULL, or 0. */
+__attribute__((format(printf, 2, 3))) const char *stats_text(const struct stats *stats,
+                                                             const char *name, ...);
+double stats_to_number(const char *text);
+#define stats_number(...) stats_to_number(stats_text(__VA_ARGS__))

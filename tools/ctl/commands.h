@@ -1,0 +1,23 @@
+/* keysteerctl's commands. Each returns the exit status, after saying what went wrong. */
+#pragma once
+#include <stdbool.h>
+
+struct request {
+    const char *operand; /* IFACE, GROUP or KEY; NULL if none */
+
+    const char *server;
+    const char *auth_path;
+    bool binary;
+    bool json;
+    unsigned interval_ms;
+    unsigned frames; /* 0 is no limit */
+
+    const char *root; /* "" or a fixture tree */
+    bool apply, revert;
+};
+
+int command_doctor(const struct request *request);
+int command_tune(const struct request *request);
+int command_top(const struct request *request);
+int command_stats(const struct request *request);
+int command_owner(const struct request *request);

@@ -1,0 +1,15 @@
+# From the top of the repository: docker build -f tools/packaging/Dockerfile -t keysteer .
+FROM debian:bookworm-slim AS build
+WORKDIR /src
+COPY . /src
+RUN tools/install-deps build && apt-get install -qq --no-install-recommends dpkg-dev
+RUN make -j"$(nproc)" deb && mv build/keysteer_*.deb /keysteer.deb
+
+FROM debian:bookworm-slim
+COPY --from=build /keysteer.deb /tmp/keysteer.deb
+RUN apt-get update -qq && apt-get install -qq --no-install-recommends /tmp/keysteer.deb && \
+    rm -rf /tmp/keysteer.deb /var/lib/apt/lists/*
+# Steering needs `--user root` and capabilities; the server then becomes nobody by itself.
+USER 65534:65534
+EXPOSE 11211
+ENTRYPOINT ["keysteerd", "-u", "nobody"]

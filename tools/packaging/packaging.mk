@@ -1,0 +1,42 @@
+# make install        into PREFIX (default /usr/local), under DESTDIR if given; make uninstall undoes it
+# make deb            build/keysteer_VERSION_ARCH.deb
+# make test-install   the Dockerfile's steps, the .deb and an install from git, in debootstrap roots
+
+PREFIX ?= /usr/local
+UNIT_DIRECTORY ?= $(PREFIX)/lib/systemd/system
+DEB_DIRECTORY ?= $(BUILD)
+VERSION := $(shell sed -n 's/^.define KEYSTEER_VERSION "\(.*\)"/\1/p' userspace/base/base.h)
+
+installed = "$(DESTDIR)$(PREFIX)/$(1)"
+PROGRAMS := keysteerd keysteerctl keysteer-bench
+FILL_IN = sed -e 's|@PREFIX@|$(PREFIX)|g' -e 's|@VERSION@|$(VERSION)|g'
+
+.PHONY: install install-files uninstall deb test-install
+
+install: $(addprefix $(BUILD)/,$(PROGRAMS))
+	@$(MAKE) --no-print-directory install-files
+
+install-files:
+	install -D -m 755 -t $(call installed,bin) $(addprefix $(BUILD)/,$(PROGRAMS))
+	install -D -m 644 -t $(call installed,share/doc/keysteer) $(wildcard README.md) LICENSE
+	find docs -type f -exec install -D -m 644 {} $(call installed,share/doc/keysteer)/{} \;
+	for program in $(PROGRAMS); do \
+		$(BUILD)/$$program --help | awk -f tools/packaging/manual.awk - tools/packaging/$$program.1 | \
+		$(FILL_IN) | install -D -m 644 /dev/stdin $(call installed,share/man/man1)/$$program.1 || exit; \
+	done
+	$(FILL_IN) tools/packaging/keysteer.service | \
+		install -D -m 644 /dev/stdin "$(DESTDIR)$(UNIT_DIRECTORY)/keysteer.service"
+
+uninstall:
+	rm -f $(foreach program,$(PROGRAMS),$(call installed,bin/$(program)))
+	rm -f $(foreach program,$(PROGRAMS),$(call installed,share/man/man1/$(program).1))
+	rm -f "$(DESTDIR)$(UNIT_DIRECTORY)/keysteer.service"
+	rm -rf $(call installed,share/doc/keysteer)
+
+deb: $(addprefix $(BUILD)/,$(PROGRAMS))
+	@rm -rf $(DEB_DIRECTORY)/deb
+	@$(MAKE) --silent install-files DESTDIR=$(DEB_DIRECTORY)/deb PREFIX=/usr UNIT_DIRECTORY=/lib/systemd/system
+	@tools/packaging/build-deb $(DEB_DIRECTORY)/deb $(VERSION) $(DEB_DIRECTORY)
+
+test-install:
+	@$(AS_ROOT) tools/packaging/test-install
