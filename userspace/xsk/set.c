@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <linux/bpf.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -155,15 +156,47 @@ static int open_lane(struct xsk_set *set, unsigned queue_index, unsigned worker)
     return lane->busy_polls ? enable_busy_polling(lane->fd, set->config.busy_poll_us) : 0;
 }
 
-static void close_queue(struct xsk_set *set, struct xsk_queue *queue)
+struct closer {
+    struct xsk_queue *queue;
+    unsigned workers;
+    bool has_thread;
+    pthread_t thread;
+};
+
+static void *close_queue(void *context)
 {
-    for (unsigned worker = set->config.workers; queue->lanes && worker-- > 0;)
+    const struct closer *closer = context;
+    struct xsk_queue *queue = closer->queue;
+
+    for (unsigned worker = closer->workers; queue->lanes && worker-- > 0;)
         xsk_socket__delete(queue->lanes[worker].socket);
     if (queue->umem)
         xsk_umem__delete(queue->umem);
     if (queue->area)
         munmap(queue->area, queue->area_bytes);
     free(queue->lanes);
+    return NULL;
+}
+
+/* Closing a socket waits for an RCU grace period, which adds up to seconds on a large host. Threads
+ * let the queues wait together. */
+static void close_queues(struct xsk_set *set)
+{
+    struct closer *closers = allocate_zeroed(set->config.queues, sizeof(*closers));
+
+    for (unsigned i = 0; i < set->config.queues; i++) {
+        struct closer *closer = &closers[i];
+
+        *closer = (struct closer){.queue = &set->queues[i], .workers = set->config.workers};
+        closer->has_thread =
+            closer->queue->lanes && pthread_create(&closer->thread, NULL, close_queue, closer) == 0;
+        if (!closer->has_thread)
+            close_queue(closer);
+    }
+    for (unsigned i = 0; i < set->config.queues; i++)
+        if (closers[i].has_thread)
+            pthread_join(closers[i].thread, NULL);
+    free(closers);
 }
 
 static int open_queue(struct xsk_set *set, unsigned index, uint64_t deadline_ns)
@@ -212,8 +245,7 @@ void xsk_set_close(struct xsk_set *set)
 {
     if (!set)
         return;
-    for (unsigned queue = 0; queue < set->config.queues; queue++)
-        close_queue(set, &set->queues[queue]);
+    close_queues(set);
     free(set->queues);
     free(set->ports);
     free(set);

@@ -1,0 +1,50 @@
+"""A pytest plugin for the guest: tests get its two virtio-net devices instead of a veth pair."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import Network, wait_until
+
+
+def pytest_configure():
+    if "keysteer.test-vm" not in Path("/proc/cmdline").read_text():
+        pytest.exit("these tests change the machine, so they run only under make test-vm", 1)
+    Network.create_link = create_link
+
+
+def device_with(mac):
+    """It comes home some time after the last test's namespace was deleted."""
+    paths = Path("/sys/class/net").glob("*/address")
+    try:
+        return next((path.parent.name for path in paths if path.read_text().strip() == mac), None)
+    except OSError:
+        return None
+
+
+def borrow(namespace, mac, name, ipv4, ipv6, queues):
+    device = wait_until(lambda: device_with(mac), f"the device with address {mac}")
+    move = f"ip link set {device} netns {namespace.name} name {name} mtu 1500"
+    subprocess.run(move.split(), check=True)
+    namespace.run("ethtool", "-L", name, "combined", queues)
+    with namespace.entered():
+        Path(f"/proc/sys/net/ipv6/conf/{name}/accept_dad").write_text("0")
+    namespace.ip(
+        f"address add {ipv4}/24 dev {name}",
+        f"address add {ipv6}/64 dev {name} nodad",
+        f"link set {name} up",
+    )
+    wait_until(lambda: "state UP" in namespace.ip(f"link show {name}"), "carrier")
+
+
+def create_link(net):
+    borrow(net.server, net.server_mac, net.interface, net.server_ipv4, net.server_ipv6, net.queues)
+    borrow(
+        net.client,
+        net.client_mac,
+        net.client_interface,
+        net.client_ipv4,
+        net.client_ipv6,
+        net.queues,
+    )
