@@ -1,0 +1,76 @@
+"""UDP framing."""
+
+import struct
+
+import pytest
+
+from harness import binary_request, storage_request, udp_frame
+from harness import opcodes as op
+
+
+@pytest.fixture
+def udp(server):
+    with server.udp() as client:
+        yield client
+
+
+def expect_silence(udp):
+    """Any reply to an earlier datagram would be a stray among these."""
+    for _ in range(20):
+        udp.exchange(b"get k\r\n", b"END\r\n")
+
+
+def test_42_the_header(udp):
+    udp.socket.send(udp_frame(b"mn\r\n", 0xBEEF))
+    assert udp.socket.recv(100) == b"\xbe\xef\0\0\0\1\0\0MN\r\n"
+
+
+def test_43_bad_frames_are_dropped(udp):
+    request = storage_request(b"k", b"v")
+    for datagram in (
+        udp_frame(request, count=0),
+        udp_frame(request, count=2),
+        udp_frame(b""),
+        b"x",
+    ):
+        udp.socket.send(datagram)
+    expect_silence(udp)
+    udp.socket.send(struct.pack(">HHHH", 9, 5, 1, 77) + b"mn\r\n")
+    assert udp.receive_datagram() == (9, 0, 1, b"MN\r\n")
+
+
+@pytest.mark.parametrize("size", [4096, 9000, 60_000])
+def test_44_large_requests(udp, client, size):
+    udp.exchange(storage_request(b"k", b"v" * size), b"STORED\r\n")
+    assert client.get(b"k") == b"v" * size
+
+
+@pytest.mark.root  # for a receive buffer that holds the whole reply
+def test_45_replies_are_cut_at_1400_bytes(udp, client):
+    value = bytes(range(250)) * 4000
+    client.set(b"k", value)
+    request_id = udp.send(b"get k\r\n")
+    datagrams = sorted(udp.receive_datagram() for _ in range(719))
+    assert [datagram[:3] for datagram in datagrams] == [(request_id, n, 719) for n in range(719)]
+    assert {len(datagram[3]) for datagram in datagrams[:-1]} == {1392}
+    whole = b"".join(datagram[3] for datagram in datagrams)
+    assert whole == b"VALUE k 0 1000000\r\n%s\r\nEND\r\n" % value
+
+
+def test_46_each_hit_and_each_command_is_a_message(udp):
+    udp.send(storage_request(b"a", b"1") + storage_request(b"b", b"2") + b"get b zz a\r\n")
+    assert [udp.receive() for _ in range(4)] == [
+        b"STORED\r\n",
+        b"STORED\r\n",
+        b"VALUE b 0 1\r\n2\r\n",
+        b"VALUE a 0 1\r\n1\r\nEND\r\n",
+    ]
+
+
+def test_47_every_protocol_and_no_reply_to_half_a_request(udp):
+    udp.exchange(b"ms a 1\r\nx\r\n", b"HD\r\n")
+    assert udp.request(binary_request(op.GET, b"a"))[24:] == b"\0\0\0\0x"
+    udp.exchange(b"get a\r\n", b"VALUE a 0 1\r\nx\r\nEND\r\n")
+    for payload in (b"delete a noreply\r\n", b"get a", b"set k 0 0 5\r\nab", b"\x80\0\0"):
+        udp.send(payload)
+    expect_silence(udp)
