@@ -39,6 +39,6 @@ fuzz-replay-%: $(BUILD)/fuzz/fuzz_% FORCE
 
 fuzz-run-%: $(BUILD)/fuzz/fuzz_% FORCE
 	@mkdir -p $<.corpus
-	@$(call run_fuzzer,-max_total_time=$(FUZZ_SECONDS) \
+	@$(call run_fuzzer,-max_total_time=$(FUZZ_SECONDS) -close_fd_mask=2 \
 		$(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) $<.corpus tests/fuzz/corpus/$*)
 	@echo "fuzz_$*: $$(grep DONE $<.log)"

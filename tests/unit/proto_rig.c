@@ -185,17 +185,16 @@ static size_t run_batch(struct rig *rig, char *input, size_t length)
 
 static void run_input(struct rig *rig)
 {
-    while (!rig->closed && buffer_length(&rig->input) > 0) {
-        /* A copy of the exact size, so that a sanitizer sees any read beyond it. */
-        size_t length = buffer_length(&rig->input);
-        char *copy = memcpy(reallocate(NULL, length), buffer_bytes(&rig->input), length);
-        size_t used = run_batch(rig, copy, length);
+    /* A copy of the exact size, so that a sanitizer sees any read beyond it. */
+    size_t length = buffer_length(&rig->input), done = 0, used;
+    char *copy = memcpy(reallocate(NULL, length), buffer_bytes(&rig->input), length);
 
-        free(copy);
-        if (used == 0)
-            return;
-        buffer_consume(&rig->input, used);
-    }
+    do {
+        used = run_batch(rig, copy + done, length - done);
+        done += used;
+    } while (used > 0 && done < length && !rig->closed);
+    free(copy);
+    buffer_consume(&rig->input, done);
 }
 
 struct slice rig_send(struct rig *rig, struct slice bytes, size_t piece_bytes)

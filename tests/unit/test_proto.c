@@ -254,7 +254,7 @@ static void test_the_longest_meta_reply_fits_its_bound(void **state)
         .operation = OP_META_GET,
         .dialect = DIALECT_META,
         .flags = FLAG_BASE64,
-        .text = SLICE("c f h k l s t O0123456789012345678901234567890"),
+        .meta = {key, 0x87654321, OPAQUE_MAX_BYTES},
     };
     struct reply reply = {UINT64_MAX,    UINT32_MAX, UINT32_MAX, 0,    UINT32_MAX, UINT32_MAX,
                           OUTCOME_VALUE, true,       false,      true, true,       true};

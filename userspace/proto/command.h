@@ -106,6 +106,29 @@ enum command_flag {
     FLAG_TOUCH_AFTER_CREATE = 1 << 15,
 };
 
+/* The meta flags that shape a reply. */
+enum meta_field {
+    FIELD_CAS = 1,
+    FIELD_CLIENT_FLAGS,
+    FIELD_FETCHED,
+    FIELD_KEY,
+    FIELD_IDLE,
+    FIELD_SIZE,
+    FIELD_TTL,
+    FIELD_OPAQUE,
+    /* These add nothing themselves, but change a later FIELD_TTL. */
+    FIELD_CREATE,
+    FIELD_TOUCH,
+};
+
+#define META_FIELD_BITS 4
+
+struct meta_request {
+    const char *opaque;
+    uint64_t fields : 56; /* in the order they were asked for, from the lowest bits up */
+    uint64_t opaque_bytes : 8;
+};
+
 #define KEY_MAX_BYTES 250
 
 /* An exptime is 0 for never, seconds from now up to this many, and a Unix time beyond. */
@@ -129,8 +152,10 @@ struct command {
 
     uint8_t operation; /* enum operation */
     uint8_t dialect;   /* enum dialect */
-    /* A meta command's flags as sent, the arguments of an administrative one, or a fixed reply. */
-    struct slice text;
+    union {
+        struct slice text; /* the arguments of an administrative command, or a fixed reply */
+        struct meta_request meta;
+    };
     uint16_t flags; /* enum command_flag */
     union {
         uint8_t mode;    /* enum store_mode */

@@ -1,4 +1,4 @@
-/* mg, ms, md, ma, me and mn. Flags that only shape the reply are read again when it is written. */
+/* mg, ms, md, ma, me and mn. */
 #include "proto/key_coding.h"
 #include "proto/parse.h"
 #include "proto/reply.h"
@@ -10,6 +10,8 @@
 /* What the flags say that has no place in a command until the command is known. */
 struct extras {
     uint32_t client_flags, recache_exptime;
+    uint64_t fields;
+    unsigned field_bits;
     char mode;
 };
 
@@ -24,8 +26,15 @@ static inline struct slice set_flag(struct command *command, unsigned flag)
     return NO_ERROR;
 }
 
-static struct slice read_time_flag(struct command *command, struct extras *extras, char letter,
-                                   struct slice token)
+static inline struct slice add_field(struct extras *extras, enum meta_field field)
+{
+    extras->fields |= (uint64_t)field << extras->field_bits;
+    extras->field_bits += META_FIELD_BITS;
+    return NO_ERROR;
+}
+
+static inline struct slice read_time_flag(struct command *command, struct extras *extras,
+                                          char letter, struct slice token)
 {
     uint32_t exptime;
 
@@ -33,6 +42,7 @@ static struct slice read_time_flag(struct command *command, struct extras *extra
         return BAD_TOKEN;
     if (letter == 'N') {
         command->create_exptime = exptime;
+        add_field(extras, FIELD_CREATE);
         return set_flag(command, FLAG_CREATE);
     }
     if (letter == 'R') {
@@ -42,6 +52,7 @@ static struct slice read_time_flag(struct command *command, struct extras *extra
         return set_flag(command, FLAG_RECACHE);
     }
     command->exptime = exptime;
+    add_field(extras, FIELD_TOUCH);
     if (command_has(command, FLAG_CREATE))
         command->flags |= FLAG_TOUCH_AFTER_CREATE;
     return set_flag(command, FLAG_TOUCH);
@@ -53,12 +64,19 @@ static inline struct slice read_flag(struct command *command, struct extras *ext
 {
     switch (letter) {
     case 'c':
+        return add_field(extras, FIELD_CAS);
     case 'f':
+        return add_field(extras, FIELD_CLIENT_FLAGS);
     case 'h':
+        return add_field(extras, FIELD_FETCHED);
     case 'k':
+        return add_field(extras, FIELD_KEY);
     case 'l':
+        return add_field(extras, FIELD_IDLE);
     case 's':
+        return add_field(extras, FIELD_SIZE);
     case 't':
+        return add_field(extras, FIELD_TTL);
     case 'L': /* L and P are hints for proxies */
     case 'P':
         return NO_ERROR;
@@ -80,6 +98,9 @@ static inline struct slice read_flag(struct command *command, struct extras *ext
     case 'T':
         return read_time_flag(command, extras, letter, token);
     case 'O':
+        command->meta.opaque = token.bytes;
+        command->meta.opaque_bytes = token.length;
+        add_field(extras, FIELD_OPAQUE);
         return unless(token.length <= OPAQUE_MAX_BYTES,
                       SLICE("CLIENT_ERROR opaque token too long"));
     case 'C':
@@ -107,17 +128,24 @@ static inline struct slice read_flag(struct command *command, struct extras *ext
 }
 
 /* Returns the error line, which is empty if all is well. */
-static struct slice read_flags(struct command *command, struct extras *extras, struct slice rest)
+static struct slice read_flags(struct command *command, struct extras *out, struct slice rest)
 {
+    struct extras extras = *out; /* a local, which can live in registers */
+    const char *at = rest.bytes, *end = at + rest.length;
     uint64_t seen = 0;
 
     if (!key_is_valid(command->key))
         return BAD_FORMAT;
-    command->text = rest;
-    for (struct slice word; (word = word_next(&rest)).length > 0;) {
-        char letter = word.bytes[0];
-        struct slice error =
-            read_flag(command, extras, letter, (struct slice){word.bytes + 1, word.length - 1});
+    while (at < end) {
+        char letter = *at++;
+        const char *token = at;
+
+        if (letter == ' ')
+            continue;
+        while (at < end && *at != ' ')
+            at++;
+
+        struct slice error = read_flag(command, &extras, letter, (struct slice){token, at - token});
         uint64_t bit = UINT64_C(1) << (letter & 63); /* distinct for each letter */
 
         if (error.length > 0)
@@ -125,8 +153,11 @@ static struct slice read_flags(struct command *command, struct extras *extras, s
         if (seen & bit)
             return SLICE("CLIENT_ERROR duplicate flag");
         seen |= bit;
+        at += at < end;
     }
-    command->client_flags = extras->client_flags;
+    command->client_flags = extras.client_flags;
+    command->meta.fields = extras.fields;
+    *out = extras;
     return NO_ERROR;
 }
 

@@ -100,15 +100,27 @@ static enum parse_result parse_get_and_touch(struct parse *parse, struct slice r
     return begin_keys(parse, rest, flags | FLAG_TOUCH, exptime);
 }
 
+/* " FLAGS EXPTIME LENGTH" and nothing else, with short numbers: what nearly every store says. */
+static inline bool read_usual_numbers(struct command *command, struct slice rest, uint32_t *length)
+{
+    return take_short_number(&rest, &command->client_flags) &&
+           take_short_number(&rest, &command->exptime) && take_short_number(&rest, length) &&
+           rest.length == 0;
+}
+
 static enum parse_result parse_store(struct parse *parse, struct slice rest, enum store_mode mode,
                                      unsigned flags)
 {
     struct command *command = parse->command;
+    uint32_t usual_length;
 
     command->mode = mode;
     command->flags = flags;
     command->key = word_next_key(&rest);
     parse_noreply(parse, &rest);
+    if (LIKELY(!flags && key_is_valid(command->key) &&
+               read_usual_numbers(command, rest, &usual_length)))
+        return parse_value(parse, usual_length);
 
     struct slice client_flags = word_next(&rest);
     struct slice exptime = word_next(&rest);

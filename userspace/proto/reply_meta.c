@@ -41,67 +41,65 @@ static char *put_ttl(char *to, uint32_t expires_s, uint32_t now_s)
     return put_decimal(to, expires_s > now_s ? expires_s - now_s : 0);
 }
 
-#define LETTER(letter) (UINT64_C(1) << ((letter)&63))
+#define BIT(field) (1U << FIELD_##field)
 
-/* Which flags this command answers, given how it ended. */
-static inline uint64_t answered_letters(const struct command *command, const struct reply *reply)
+/* Which fields this command answers, given how it ended. */
+static inline unsigned answered_fields(const struct command *command, const struct reply *reply)
 {
-    const uint64_t echoed = LETTER('k') | LETTER('O');
-    const uint64_t timed = echoed | LETTER('c') | LETTER('t') | LETTER('T') | LETTER('N');
+    const unsigned echoed = BIT(KEY) | BIT(OPAQUE);
 
     if (command->operation == OP_STORE)
-        return echoed | LETTER('c') | LETTER('s');
+        return echoed | BIT(CAS) | BIT(SIZE);
     if (command->operation == OP_DELETE || reply->outcome >= OUTCOME_MISS)
         return echoed;
     if (command->operation == OP_META_GET)
-        return timed | LETTER('f') | LETTER('h') | LETTER('l') | LETTER('s');
-    return timed;
+        return ~0U;
+    return echoed | BIT(CAS) | BIT(TTL) | BIT(TOUCH) | BIT(CREATE);
+}
+
+static inline char *put_field(char *to, enum meta_field field, const struct command *command,
+                              const struct reply *reply, uint32_t *expires_s)
+{
+    switch (field) {
+    case FIELD_CAS:
+        return put_decimal(put_flag(to, 'c'), reply->cas);
+    case FIELD_CLIENT_FLAGS:
+        return put_decimal(put_flag(to, 'f'), reply->client_flags);
+    case FIELD_FETCHED:
+        return put_decimal(put_flag(to, 'h'), reply->fetched);
+    case FIELD_KEY:
+        return put_key(put_flag(to, 'k'), command);
+    case FIELD_IDLE:
+        return put_decimal(put_flag(to, 'l'), reply->idle_s);
+    case FIELD_SIZE:
+        return put_decimal(put_flag(to, 's'), reply->value_bytes);
+    case FIELD_TTL:
+        return put_ttl(put_flag(to, 't'), *expires_s, reply->now_s);
+    case FIELD_OPAQUE:
+        return put_slice(put_flag(to, 'O'),
+                         (struct slice){command->meta.opaque, command->meta.opaque_bytes});
+    case FIELD_CREATE:
+        if (reply->created)
+            *expires_s = exptime_to_deadline(command->create_exptime, reply->now_s);
+        break;
+    case FIELD_TOUCH:
+        *expires_s = exptime_to_deadline(command->exptime, reply->now_s);
+        break;
+    }
+    return to;
 }
 
 char *reply_put_meta_head(char *to, const struct command *command, const struct reply *reply)
 {
-    uint64_t answered = answered_letters(command, reply);
+    unsigned answered = answered_fields(command, reply);
     uint32_t expires_s = reply->expires_s;
-    struct slice rest = command->text;
 
     to = put_code(to, reply);
-    for (struct slice word; rest.length > 0 && (word = word_next(&rest)).length > 0;) {
-        char letter = word.bytes[0];
+    for (uint64_t fields = command->meta.fields; fields; fields >>= META_FIELD_BITS) {
+        enum meta_field field = fields & ((1U << META_FIELD_BITS) - 1);
 
-        if (!(answered & LETTER(letter)))
-            continue;
-        switch (letter) {
-        case 'c':
-            to = put_decimal(put_flag(to, letter), reply->cas);
-            break;
-        case 'f':
-            to = put_decimal(put_flag(to, letter), reply->client_flags);
-            break;
-        case 'h':
-            to = put_decimal(put_flag(to, letter), reply->fetched);
-            break;
-        case 'k':
-            to = put_key(put_flag(to, letter), command);
-            break;
-        case 'l':
-            to = put_decimal(put_flag(to, letter), reply->idle_s);
-            break;
-        case 's':
-            to = put_decimal(put_flag(to, letter), reply->value_bytes);
-            break;
-        case 't':
-            to = put_ttl(put_flag(to, letter), expires_s, reply->now_s);
-            break;
-        case 'N':
-            if (reply->created)
-                expires_s = exptime_to_deadline(command->create_exptime, reply->now_s);
-            break;
-        case 'T':
-            expires_s = exptime_to_deadline(command->exptime, reply->now_s);
-            break;
-        default:
-            to = put_slice(PUT_LITERAL(to, " "), word);
-        }
+        if (answered >> field & 1)
+            to = put_field(to, field, command, reply, &expires_s);
     }
     if (reply->win_taken)
         to = put_flag(to, 'Z');

@@ -96,6 +96,21 @@ static inline bool word_to_number(struct slice word, uint64_t max, uint64_t *num
     return word.length > 0 && sum <= max;
 }
 
+/* Takes " DIGITS" off the front of `rest` in one pass, if there are one to nine digits. */
+static inline bool take_short_number(struct slice *rest, uint32_t *number)
+{
+    size_t limit = min_u64(rest->length, 10), index = 1;
+    uint32_t sum = 0;
+
+    for (unsigned digit; index < limit && (digit = rest->bytes[index] - '0') <= 9; index++)
+        sum = sum * 10 + digit;
+    if (index == 1 || rest->bytes[0] != ' ')
+        return false;
+    *rest = (struct slice){rest->bytes + index, rest->length - index};
+    *number = sum;
+    return true;
+}
+
 /* Writers return the end of what they wrote. */
 
 #define PUT_LITERAL(to, literal) put_slice(to, SLICE(literal))
@@ -106,24 +121,20 @@ static inline char *put_slice(char *to, struct slice slice)
     return to + slice.length;
 }
 
+extern const char decimal_pairs[]; /* "00" to "99" */
+
+char *put_long_decimal(char *to, uint64_t number);
+
+/* Flags and lengths are mostly short. */
 static inline char *put_decimal(char *to, uint64_t number)
 {
-    static const char pairs[] = "00010203040506070809101112131415161718192021222324"
-                                "25262728293031323334353637383940414243444546474849"
-                                "50515253545556575859606162636465666768697071727374"
-                                "75767778798081828384858687888990919293949596979899";
-    unsigned digits = 1;
-
-    for (uint64_t power = 10; number >= power && digits < DECIMAL_MAX_BYTES; power *= 10)
-        digits++;
-
-    char *at = to + digits;
-
-    for (; number >= 10; number /= 100) {
-        at -= 2;
-        memcpy(at, pairs + number % 100 * 2, 2);
-    }
-    if (at > to)
+    if (number < 10) {
         *to = (char)('0' + number);
-    return to + digits;
+        return to + 1;
+    }
+    if (number >= 1000)
+        return put_long_decimal(to, number);
+    if (number >= 100)
+        *to++ = (char)('0' + (unsigned)number / 100);
+    return put_slice(to, (struct slice){decimal_pairs + (unsigned)number % 100 * 2, 2});
 }

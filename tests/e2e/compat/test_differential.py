@@ -8,11 +8,12 @@ import base64
 import os
 import random
 import re
+import socket
 import struct
 
 import pytest
 
-from harness import binary_request
+from harness import Memcached, binary_request
 from harness import opcodes as op
 
 SEED = int(os.environ.get("KEYSTEER_SEED", "1"))
@@ -171,6 +172,7 @@ class Peer:
         self.commands = Commands(seed, 60_000 if transport == "tcp" else 4_000)
         self.control = server.connect()
         self.client = server.connect() if transport == "tcp" else server.udp()
+        self.is_reference = isinstance(server, Memcached)
         self.cas_names = {0: 0}
 
     def play_round(self):
@@ -192,9 +194,16 @@ class Peer:
         if self.transport == "tcp":
             messages = [self.client.read_until(ending)]
         else:
-            messages = list(iter(self.client.receive, ending))
+            messages = list(iter(self._receive_message, ending))
         rewrite = self._rewrite_binary if self.protocol == "binary" else self._rewrite_text
         return requests, [rewrite(message) for message in messages]
+
+    def _receive_message(self):
+        # memcached 1.6.18 sends a bare header for a request that has no reply.
+        udp = self.client.socket
+        while self.is_reference and len(udp.recv(9, socket.MSG_PEEK)) == 8:
+            udp.recv(8)
+        return self.client.receive()
 
     def _name_cas(self, cas):
         """Numbers CAS values as they appear, which keeps which of them are equal."""
