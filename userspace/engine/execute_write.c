@@ -179,7 +179,9 @@ enum execute_status execute_delete(struct task *task)
     const struct command *command = task->command;
 
     if (!task_found(task) || (command_has(command, FLAG_COMPARE) && !task_cas_matches(task))) {
-        COUNT(task->executor, delete_misses);
+        /* memcached counts a wrong CAS value as a miss in meta, but not in binary. */
+        if (!task_found(task) || command->dialect == DIALECT_META)
+            COUNT(task->executor, delete_misses);
         return task_finish(task, task_found(task) ? OUTCOME_EXISTS : OUTCOME_NOT_FOUND);
     }
     if (command_has(command, FLAG_INVALIDATE | FLAG_EMPTY)) {

@@ -113,7 +113,7 @@ def test_memcached_tool(server, client):
     assert re.search(rb"^ +1 .* 500 ", run(MEMCACHED_TOOL, endpoint(server), "display"), re.M)
     assert re.search(rb"curr_items +500", run(MEMCACHED_TOOL, endpoint(server), "stats"))
     sizes = run(MEMCACHED_TOOL, endpoint(server), "sizes")
-    assert sum(map(int, re.findall(rb"^ *\d+ +(\d+)$", sizes, re.M))) == 500
+    assert sum(map(int, re.findall(rb"^ *\d+ +(\d+)\s*$", sizes, re.M))) == 500
     dump = run(MEMCACHED_TOOL, endpoint(server), "dump")
     client.exchange(b"flush_all\r\n" + dump, b"OK\r\n" + b"STORED\r\n" * 500)
     assert client.meta(b"mg key7 f v") == (b"VA 6 f3", b"value7")

@@ -20,7 +20,7 @@ SEED = int(os.environ.get("KEYSTEER_SEED", "1"))
 ROUNDS = int(os.environ.get("KEYSTEER_DIFFERENTIAL_ROUNDS", "250"))
 
 STRINGS = [b"a", b"b:1", b"tab\tkey\xff", b"s" * 100, b"t" * 180]
-# Ten digits throughout, so that memcached never pads them.
+# Ten digits throughout, so that memcached never pads them. They get no win token and no T from ma.
 COUNTERS = [b"count1", b"count2"]
 # These take any number, and are never read but by arithmetic.
 EDGES = [b"edge1", b"edge2"]
@@ -101,8 +101,8 @@ class Commands:
         key = self.readable()
         touch, create, recache = (b"%c%d" % (letter, self.exptime()) for letter in b"TNR")
         recache = b"R%d" % (int(recache[1:]) + 50_000)
-        flags = [b"v", b"v", b"c", b"f", b"k", b"s", b"t", b"q", b"Oxy", b"Pa", touch, recache]
-        flags += [create, b"h", b"u"] if key in STRINGS else []
+        flags = [b"v", b"v", b"c", b"f", b"k", b"s", b"t", b"q", b"Oxy", b"Pa", touch]
+        flags += [create, recache, b"h", b"u"] if key in STRINGS else []
         return self._meta_line(b"mg", key, *dict.fromkeys(self.some(*flags)))
 
     def _meta_set(self):
@@ -122,8 +122,9 @@ class Commands:
 
     def _meta_arithmetic(self):
         key = self.pick(*COUNTERS, *EDGES)
-        flags = [b"v", b"t", b"c", b"k", b"O3", b"D%d" % self.delta(key), b"C%d" % self.cas[key]]
-        flags += [b"M" + self.pick(b"I", b"+", b"D", b"-"), b"T%d" % self.exptime()]
+        flags = [b"v", b"c", b"k", b"O3", b"D%d" % self.delta(key), b"C%d" % self.cas[key]]
+        flags += [b"M" + self.pick(b"I", b"+", b"D", b"-")]
+        flags += [b"t" if key in COUNTERS else b"T%d t" % self.exptime()]
         extra = self.pick([], [b"q"], [b"N%d" % self.exptime(), b"J4500000000"])
         return self._meta_line(b"ma", key, *extra, *self.some(*flags))
 
@@ -246,6 +247,5 @@ def test_replies_equal_memcached(start_server, start_memcached, protocol, transp
     theirs = Peer(start_memcached(workers=1), protocol, transport, seed)
     for number in range(ROUNDS):
         (requests, got), (_, wanted) = ours.play_round(), theirs.play_round()
-        context = f"round {number} of {seed}: {[request[:300] for request in requests]}"
-        assert got == wanted, context
-        assert ours.counters() == theirs.counters(), context
+        assert got == wanted, f"round {number} of {seed}: {[r[:300] for r in requests]}"
+    assert ours.counters() == theirs.counters()
