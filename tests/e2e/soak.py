@@ -29,9 +29,9 @@ def overfill(server, chance):
                 start = chance.randrange(100_000)
                 latest[key] = start, start + chance.randrange(chance.choice(sizes))
                 value = noise[slice(*latest[key])]
-                client.send(storage_request(key, value, exptime=chance.choice((0, 1))))
+                client.send(storage_request(key, value, exptime=int(chance.random() < 0.1)))
                 written += len(value)
-            client.exchange(b"", b"STORED\r\n" * 20)
+            client.expect(b"STORED\r\n" * 20)
             asked = [b"churn%d" % chance.randrange(20_000) for _ in range(20)]
             for key, value in client.get_many(asked).items():
                 assert key in latest and value == noise[slice(*latest[key])], key

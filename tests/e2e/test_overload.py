@@ -63,7 +63,7 @@ def test_a_client_that_does_not_read_is_pushed_back(start_server, rung, io):
     # More than the kernel can have buffered, so the server must have resumed.
     deaf.socket.settimeout(scaled(30))
     replies = min(sent // len(request), 10_000)
-    deaf.exchange(b"", b"VALUE k 0 2000\r\n%s\r\nEND\r\n" % value * replies)
+    deaf.expect(b"VALUE k 0 2000\r\n%s\r\nEND\r\n" % value * replies)
 
 
 @pytest.mark.sanitize
@@ -77,7 +77,7 @@ def test_a_slow_reader_keeps_its_value_while_it_is_replaced(start_server, io):
     assert writer.set(b"k", bytes(len(value))) == STORED
     writer.exchange(b"delete k\r\nflush_all\r\n", b"DELETED\r\nOK\r\n")
     assert writer.set(b"other", bytes(len(value))) == STORED
-    reader.exchange(b"", value + b"\r\nEND\r\n")
+    reader.expect(value + b"\r\nEND\r\n")
 
 
 @pytest.mark.parametrize(("rung", "io"), [("socket", "uring"), ("off", "epoll")])
@@ -187,14 +187,16 @@ def frozen(server, worker):
         ptrace(detach)
 
 
-def answers(udp):
+def answers(udp, key):
     """One attempt, for use while the server may rightly drop datagrams."""
     with udp, contextlib.suppress(TimeoutError):
-        return udp.request(PING[0]) == PING[1]
+        return udp.request(b"get %s\r\n" % key) == b"END\r\n"
 
 
 def wait_for_udp_to_drain(server):
-    wait_until(lambda: all(answers(server.udp(timeout=0.5)) for _ in range(32)), "UDP to recover")
+    """Asks with enough keys and source ports to pass through every worker's every socket."""
+    for key in (b"absent%d" % number for number in range(128)):
+        wait_until(lambda key=key: answers(server.udp(timeout=0.2), key), "UDP to recover")
 
 
 @pytest.mark.parametrize("io", BACKENDS)
@@ -218,7 +220,7 @@ def test_a_stalled_worker_delays_only_its_own_keys(start_server, rung, io):
             bystander.exchange(b"mg %s v\r\n" % key, b"VA 1\r\nv\r\n")
         assert not select.select([waiting.socket], [], [], 0)[0]
 
-    waiting.exchange(b"", b"VA 1\r\nv\r\n")
+    waiting.expect(b"VA 1\r\nv\r\n")
     wait_for_udp_to_drain(server)
     play_datagrams(server, rounds=20)
 

@@ -1,5 +1,6 @@
 """Checked traffic: models played against a server, and the figures that it leaves behind."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -111,15 +112,17 @@ def prefixed_keys(count):
 
 
 def keys_owned_by(connection, worker, count):
-    """Keys that `worker` owns now, each in a partition of its own."""
-    by_partition = {}
+    """Keys that `worker` owns now, spread as evenly over its partitions as they can be."""
+    partitions = connection.stats()[f"worker_{worker}_partitions"]
+    keys, taken = [], collections.Counter()
     for number in range(100_000):
         place = connection.stats(f"owner key{number}")
-        if place["owner"] == worker:
-            by_partition[place["partition"]] = b"key%d" % number
-        if len(by_partition) == count:
-            return list(by_partition.values())
-    raise AssertionError(f"worker {worker} has only {len(by_partition)} partitions")
+        if place["owner"] == worker and taken[place["partition"]] < count / partitions:
+            taken[place["partition"]] += 1
+            keys.append(b"key%d" % number)
+        if len(keys) == count:
+            return keys
+    raise AssertionError(f"found only {len(keys)} keys of worker {worker}")
 
 
 @contextlib.contextmanager

@@ -127,8 +127,11 @@ class Connection(_Client):
         return self.read_line()
 
     def exchange(self, request, expected):
-        """Sends `request`, and requires exactly `expected`, failing at the first wrong byte."""
         self.send(request)
+        self.expect(expected, request)
+
+    def expect(self, expected, request=b""):
+        """Requires exactly `expected` next, failing at the first wrong byte."""
         checked = 0
         while checked < len(expected):
             if not self._unread:
