@@ -204,14 +204,15 @@ static struct xsk_stats stats_of(struct wire *wire)
 
 /* A worker that is descheduled with the lock held delays the return of frames, so the client waits
  * for them too: a drop is then always a bug. */
-static void wait_for_frames_to_return(struct wire *wire)
+static void wait_for_frames_to_return(struct wire *wire, uint32_t received)
 {
-    for (unsigned i = 0; i < QUEUES * WORKERS; i++) {
-        const struct xsk_ring_cons *rx = &wire->set->queues[i % QUEUES].lanes[i / QUEUES].rx;
+    uint64_t deadline_ns = monotonic_ns() + PATIENCE_MS * NS_PER_MS;
 
-        while (__atomic_load_n(rx->consumer, __ATOMIC_ACQUIRE) !=
-               __atomic_load_n(rx->producer, __ATOMIC_ACQUIRE))
-            usleep(50);
+    for (uint32_t filled = 0; filled != QUEUES * wire->set->sizes.receive + received; usleep(20)) {
+        assert_true(monotonic_ns() < deadline_ns);
+        filled = 0;
+        for (unsigned queue = 0; queue < QUEUES; queue++)
+            filled += __atomic_load_n(wire->set->queues[queue].fill.producer, __ATOMIC_ACQUIRE);
     }
 }
 
@@ -234,7 +235,7 @@ static void workers_share_queues_and_every_frame_comes_home(void **state)
         for (unsigned i = 0; i < BURST; i++)
             answered |= 1U << (receive_echo(&wire) - first);
         assert_int_equal(answered, (1U << BURST) - 1);
-        wait_for_frames_to_return(&wire);
+        wait_for_frames_to_return(&wire, first + BURST);
     }
     for (unsigned worker = 0; worker < WORKERS; worker++) {
         stop_echo(&echoes[worker]);
@@ -279,11 +280,12 @@ static void a_held_lock_is_never_waited_for(void **state)
     struct xsk_port *port = xsk_set_port(wire.set, 0);
 
     send_request(&wire, key_owned_by(&wire, 0), 0);
-    struct xsk_queue *queue = &wire.set->queues[receive_one(port).peer.queue];
+    unsigned index = receive_one(port).peer.queue;
+    struct xsk_queue *queue = &wire.set->queues[index];
 
     atomic_store(&queue->locked, true);
     assert_true(xsk_port_flush(port));
-    assert_false(xsk_port_has_input(port));
+    assert_false(xsk_port_has_input(port) || is_readable(xsk_port_fd(port, index), 0));
     atomic_store(&queue->locked, false);
     assert_false(xsk_port_flush(port));
     assert_int_equal(close_wire(&wire), 0);
@@ -344,7 +346,7 @@ static void the_audit_notices_lost_frames(void **state)
         send_request(&wire, key_owned_by(&wire, 0), 0);
         lane = &wire.set->queues[receive_one(port).peer.queue].lanes[0];
     }
-    xsk_ring_cons__release(&lane->rx, 3);
+    lane->held_count = 0;
     lane->free_head++;
     assert_int_equal(close_wire(&wire), 3 + 1);
 }

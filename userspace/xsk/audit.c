@@ -44,6 +44,8 @@ static void count_lane(struct census *census, struct xsk_lane *lane)
     for (uint32_t at = load_index(lane->rx.consumer), end = load_index(lane->rx.producer);
          at != end; at++)
         see(census, xsk_ring_cons__rx_desc(&lane->rx, at)->addr, true);
+    for (uint32_t i = 0; i < lane->held_count; i++)
+        see(census, lane->held[i], true);
     for (uint32_t at = load_index(lane->tx.consumer); at != lane->tx.cached_prod; at++)
         see(census, xsk_ring_prod__tx_desc(&lane->tx, at)->addr, false);
     for (uint32_t at = lane->free_head; at != atomic_load(&lane->free_tail); at++) {

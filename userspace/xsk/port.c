@@ -19,7 +19,8 @@ static unsigned receive_from(struct xsk_port *port, unsigned queue, struct xsk_d
                              unsigned capacity)
 {
     struct xsk_lane *lane = lane_of(port, queue);
-    uint32_t first, count = xsk_ring_cons__peek(&lane->rx, capacity, &first);
+    uint32_t room = min_u64(capacity, port->set->sizes.held - lane->held_count);
+    uint32_t first, count = xsk_ring_cons__peek(&lane->rx, room, &first);
     unsigned good = 0;
 
     if (count == 0)
@@ -36,13 +37,14 @@ static unsigned receive_from(struct xsk_port *port, unsigned queue, struct xsk_d
     for (uint32_t i = 0; i < count; i++) {
         const struct xdp_desc *frame = xsk_ring_cons__rx_desc(&lane->rx, first + i);
 
+        lane->held[lane->held_count++] = frame->addr;
         if (LIKELY(packet_parse(&datagrams[good], area + frame->addr, frame->len,
                                 port->set->config.is_virtual)))
             datagrams[good++].peer.queue = queue;
         else
             counter_add(&port->bad_frames, 1);
     }
-    lane->read += count;
+    xsk_ring_cons__release(&lane->rx, count);
     port->needs_flush = true;
     return good;
 }
@@ -194,19 +196,17 @@ static void transmit(struct xsk_port *port, struct xsk_lane *lane)
 
 /* For the lock holder. The fill ring has room for every frame twice over, since the kernel is
  * late in saying what it has taken. */
-static void return_read_frames(struct xsk_lane *lane)
+static void return_held_frames(struct xsk_lane *lane)
 {
     struct xsk_ring_prod *fill = &lane->queue->fill;
-    uint32_t from = lane->rx.cached_cons - lane->read, to;
+    uint32_t first;
 
-    if (lane->read == 0 || !xsk_ring_prod__reserve(fill, lane->read, &to))
+    if (lane->held_count == 0 || !xsk_ring_prod__reserve(fill, lane->held_count, &first))
         return;
-    for (uint32_t i = 0; i < lane->read; i++)
-        *xsk_ring_prod__fill_addr(fill, to + i) = xsk_ring_cons__rx_desc(&lane->rx, from + i)->addr;
-    /* In this order, or the frames could come round again to an RX ring that still looks full. */
-    xsk_ring_cons__release(&lane->rx, lane->read);
-    xsk_ring_prod__submit(fill, lane->read);
-    lane->read = 0;
+    for (uint32_t i = 0; i < lane->held_count; i++)
+        *xsk_ring_prod__fill_addr(fill, first + i) = lane->held[i];
+    xsk_ring_prod__submit(fill, lane->held_count);
+    lane->held_count = 0;
 }
 
 static void run_driver(struct xsk_lane *lane)
@@ -220,7 +220,7 @@ static void recycle(const struct xsk_set *set, struct xsk_lane *lane)
 
     if (!try_lock(queue))
         return;
-    return_read_frames(lane);
+    return_held_frames(lane);
     xsk_queue_collect_sent(set, queue);
     bool driver_ran_dry = set->config.zero_copy && xsk_ring_prod__needs_wakeup(&queue->fill);
 
@@ -235,9 +235,9 @@ static bool flush_lane(struct xsk_port *port, struct xsk_lane *lane)
 
     if (has_output)
         transmit(port, lane);
-    if (has_output || lane->read || !has_free_frame(lane))
+    if (has_output || lane->held_count || !has_free_frame(lane))
         recycle(port->set, lane);
-    return lane->sending || lane->read || !has_free_frame(lane);
+    return lane->sending || lane->held_count || !has_free_frame(lane);
 }
 
 bool xsk_port_flush(struct xsk_port *port)

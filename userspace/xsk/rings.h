@@ -4,11 +4,12 @@
  *
  *     | receive frames | lane 0's transmit frames | lane 1's | ...
  *
- * receive:   fill ring -> kernel -> a lane's RX ring -> fill ring
+ * receive:   fill ring -> kernel -> a lane's RX ring -> its held frames -> fill ring
  * transmit:  the lane's free ring -> its TX ring -> kernel -> completion ring -> the free ring
  *
  * The fill and completion rings belong to whoever holds the queue's lock. A worker that does not
- * get it leaves the frames it has read in its RX ring, and tries again on its next turn. */
+ * get it goes on holding its frames, and tries again on its next turn. They have left its RX ring
+ * by then, or the socket would stay readable and keep it from sleeping. */
 #pragma once
 #include <xdp/xsk.h>
 
@@ -17,12 +18,13 @@
 /* Where a reply's payload starts in its frame. The headers go just before it. */
 #define XSK_PAYLOAD_OFFSET 128
 #define XSK_MAX_TRANSMIT_FRAMES 256
+#define XSK_MAX_HELD_FRAMES 128
 
 /* In frames; each is a power of two. */
 struct xsk_sizes {
-    uint32_t receive;  /* for each queue */
-    uint32_t rx_ring;  /* for each lane, so the most that a stalled worker can hold */
-    uint32_t transmit; /* for each lane */
+    uint32_t receive;       /* for each queue */
+    uint32_t rx_ring, held; /* for each lane; together, the most that a stalled worker can keep */
+    uint32_t transmit;      /* for each lane */
 };
 
 struct xsk_queue {
@@ -44,12 +46,13 @@ struct xsk_lane {
     int fd;
     struct xsk_ring_cons rx;
     struct xsk_ring_prod tx;
-    uint32_t read;      /* RX entries that were read, and whose frames have not gone home */
+    uint32_t held_count;
     uint32_t queued;    /* TX entries that the kernel has not been shown */
     uint32_t free_head; /* the worker's end of the free ring */
     bool sending;       /* the kernel has not taken every TX entry */
     bool busy_polls;
     uint64_t first_transmit_address;
+    uint64_t held[XSK_MAX_HELD_FRAMES]; /* received, and not yet back in the fill ring */
 
     /* The lock holder's end. Frames are numbered within the lane. */
     _Atomic uint32_t free_tail CACHE_ALIGNED;

@@ -29,9 +29,10 @@ static uint32_t power_of_two_within(uint32_t value, uint32_t least, uint32_t mos
 static struct xsk_sizes choose_sizes(const struct xsk_set_config *config)
 {
     if (config->tiny_rings)
-        return (struct xsk_sizes){.receive = 64, .rx_ring = 32, .transmit = 4};
+        return (struct xsk_sizes){.receive = 64, .rx_ring = 32, .held = 16, .transmit = 4};
     struct xsk_sizes sizes = {
         .receive = power_of_two_within(RECEIVE_FRAME_BUDGET / config->queues, 1024, 2048),
+        .held = XSK_MAX_HELD_FRAMES,
         .transmit = power_of_two_within(TRANSMIT_FRAME_BUDGET / (config->queues * config->workers),
                                         32, XSK_MAX_TRANSMIT_FRAMES),
     };
