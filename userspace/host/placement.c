@@ -1,7 +1,6 @@
 #include "host/placement.h"
 
 #include <hwloc.h>
-#include <malloc.h>
 #include <stdlib.h>
 
 #include "host/cpulist.h"
@@ -91,10 +90,8 @@ void placement_plan(struct placement *placement, const cpu_set_t *allowed, const
             ranks[count++] = topology_rank(topology, cpu, allowed) |
                              (uint64_t)!CPU_ISSET(cpu, &near) << RANK_FAR_SHIFT | cpu;
     }
-    if (topology) {
+    if (topology)
         hwloc_topology_destroy(topology);
-        malloc_trim(0);
-    }
 
     qsort(ranks, count, sizeof(ranks[0]), compare_ranks);
     for (unsigned i = 0; i < count; i++)

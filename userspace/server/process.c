@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "host/footprint.h"
 #include "host/privileges.h"
 #include "host/supervisor.h"
 
@@ -242,6 +243,7 @@ void process_drop_thread_capabilities(void)
 
 void process_ready(const struct options *options)
 {
+    footprint_shed();
     supervisor_ready(options->verbosity > 0);
 }
 
