@@ -116,13 +116,14 @@ static void paint(char *text)
 
 static void paint_frame(const char *server, const struct reading *before, const struct reading *now)
 {
+    struct winsize size = screen_size();
     char *text = NULL;
     size_t length;
     FILE *out = open_memstream(&text, &length);
 
     if (!out)
         return;
-    top_frame_write(out, server, before, now, screen_size().ws_row);
+    top_frame_write(out, server, before, now, size.ws_row, size.ws_col - 1);
     fclose(out);
     paint(text);
     free(text);
@@ -176,7 +177,7 @@ static bool watch(struct client *client, struct reading readings[2])
             if (!answered || ferror(stdout))
                 break;
             fputs(frame > 0 ? "\n" : "", stdout);
-            top_frame_write(stdout, request->server, before, now, UINT_MAX);
+            top_frame_write(stdout, request->server, before, now, UINT_MAX, UINT_MAX);
         } else if (!answered) {
             paint_failure(client->why);
         } else if (comparable) {

@@ -5,6 +5,8 @@
 
 #define HOT_ROWS 5
 #define FIXED_ROWS (15 + HOT_ROWS)
+#define KEY_COLUMN 57
+#define LEAST_KEY_WIDTH 8
 #define BAR_WIDTH 30
 #define MAX_LISTED 4096
 #define FIRST_BUCKET_NS UINT64_C(256)
@@ -187,7 +189,18 @@ static void write_workers(const struct frame *frame, unsigned room)
         write_worker(frame, workers[i]);
 }
 
-static void write_hot_spots(const struct frame *frame)
+/* Keys tend to share a beginning, so a long one loses its middle rather than its end. */
+static void write_key(FILE *out, const char *key, size_t width)
+{
+    size_t length = strlen(key), head = width / 3;
+
+    if (length <= width)
+        fputs(key, out);
+    else
+        fprintf(out, "%.*s..%s", (int)head, key, key + length - (width - head - 2));
+}
+
+static void write_hot_spots(const struct frame *frame, size_t key_width)
 {
     const struct stats *held = &frame->now->partitions, *keys = &frame->now->hot_keys;
     const char *too_hot = stats_text(&frame->now->general, "hot_partition");
@@ -212,17 +225,19 @@ static void write_hot_spots(const struct frame *frame)
             fprintf(frame->out, "%28s", "|");
         else
             break;
-        if (key)
-            fprintf(frame->out, "  %8s %9.0f %6.0f  %s",
+        if (key) {
+            fprintf(frame->out, "  %8s %9.0f %6.0f  ",
                     COUNT(stats_number(keys, "hotkey_%u_rate", i)),
                     stats_number(keys, "hotkey_%u_partition", i),
-                    stats_number(keys, "hotkey_%u_owner", i), key);
+                    stats_number(keys, "hotkey_%u_owner", i));
+            write_key(frame->out, key, key_width);
+        }
         fputc('\n', frame->out);
     }
 }
 
 void top_frame_write(FILE *out, const char *server, const struct reading *before,
-                     const struct reading *now, unsigned rows)
+                     const struct reading *now, unsigned rows, unsigned columns)
 {
     struct frame frame = {out, before, now, (double)(now->at_ns - before->at_ns) / NS_PER_S};
 
@@ -230,5 +245,5 @@ void top_frame_write(FILE *out, const char *server, const struct reading *before
     write_verdicts(&frame);
     write_latency(&frame);
     write_workers(&frame, rows > FIXED_ROWS ? rows - FIXED_ROWS : 1);
-    write_hot_spots(&frame);
+    write_hot_spots(&frame, max_u64(columns, KEY_COLUMN + LEAST_KEY_WIDTH) - KEY_COLUMN);
 }

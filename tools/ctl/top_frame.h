@@ -7,6 +7,6 @@ struct reading {
     struct stats general, partitions, hot_keys, latency;
 };
 
-/* Writes plain lines. The list of workers gives way to keep it within `rows`. */
+/* Writes plain lines. The list of workers gives way to `rows`, and long keys to `columns`. */
 void top_frame_write(FILE *out, const char *server, const struct reading *before,
-                     const struct reading *now, unsigned rows);
+                     const struct reading *now, unsigned rows, unsigned columns);

@@ -72,7 +72,9 @@ class Machine:
     def _add_cpus(self):
         self.put(f"{CPUS}/online", "0-19")
         for cpu in range(20):
-            self.put(f"{CPUS}/cpu{cpu}/topology/thread_siblings_list", f"{cpu % 10},{cpu % 10 + 10}")
+            self.put(
+                f"{CPUS}/cpu{cpu}/topology/thread_siblings_list", f"{cpu % 10},{cpu % 10 + 10}"
+            )
             self.put(f"{CPUS}/cpu{cpu}/cpufreq/scaling_governor", "powersave")
 
     def _add_nic(self, driver):

@@ -12,7 +12,16 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, IS_ROOT, REPOSITORY, Connection, free_port, need_program, scaled, wait_until
+from harness import (
+    BUILD,
+    IS_ROOT,
+    REPOSITORY,
+    Connection,
+    free_port,
+    need_program,
+    scaled,
+    wait_until,
+)
 from host.support import run, thread_statuses
 
 KEYSTEERD = BUILD / "keysteerd"

@@ -71,7 +71,8 @@ def test_nothing_changes_if_the_old_values_cannot_be_saved(machine):
 
 
 @pytest.mark.parametrize(
-    "state", ["keysteerctl-tune 2", "keysteerctl-tune 1\nirq 100 1\nirq ../x 1", "", "x" * 9000],
+    "state",
+    ["keysteerctl-tune 2", "keysteerctl-tune 1\nirq 100 1\nirq ../x 1", "", "x" * 9000],
     ids=["newer", "bad line", "empty", "long"],
 )
 def test_unreadable_saved_values_are_refused(machine, state):

@@ -32,7 +32,13 @@ def as_nobody(capabilities=()):
     """A wrapper that starts a program as systemd's AmbientCapabilities= would."""
     names = ",".join(["-all", *(f"+{name}" for name in capabilities)])
     sets = [f"--{kind}={names}" for kind in ("inh-caps", "ambient-caps", "bounding-set")]
-    return ["setpriv", f"--reuid={NOBODY.pw_uid}", f"--regid={NOBODY.pw_gid}", "--clear-groups", *sets]
+    return [
+        "setpriv",
+        f"--reuid={NOBODY.pw_uid}",
+        f"--regid={NOBODY.pw_gid}",
+        "--clear-groups",
+        *sets,
+    ]
 
 
 @pytest.fixture
@@ -71,9 +77,23 @@ def test_the_units_capabilities_are_enough_for_xdp(start_server, public_server):
 
 def test_without_privileges_it_ignores_the_user_and_steps_down(start_server, public_server):
     limit = ["prlimit", "--memlock=1048576"]
-    server = start_server("-k", rung="auto", user="11211", wrapper=limit + as_nobody() + public_server)
+    server = start_server(
+        "-k", rung="auto", user="11211", wrapper=limit + as_nobody() + public_server
+    )
     assert server.stats()["steering"] == "off"
     assert "-k: cannot lock memory, going on" in server.log
+
+
+def test_realtime_is_for_workers_and_not_for_metrics(start_server, public_server):
+    server = start_server("--realtime", "--metrics", f"127.0.0.1:{free_port()}")
+    assert server.connect().get(b"k") is None
+    policies = {name: os.sched_getscheduler(thread) for name, thread in server.threads().items()}
+    assert [policy for name, policy in policies.items() if "worker" in name] == [os.SCHED_FIFO] * 4
+    assert [policy for name, policy in policies.items() if "MHD" in name] == [os.SCHED_OTHER]
+
+    wrapper = ["prlimit", "--rtprio=0", *as_nobody(), *public_server]
+    server = start_server("--realtime", wrapper=wrapper, wait=False)
+    assert server.wait_exit() != 0 and "CAP_SYS_NICE" in server.log
 
 
 def add_sources(network):
