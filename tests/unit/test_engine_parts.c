@@ -46,13 +46,13 @@ static void waiters_leave_room_for_newcomers(void **state)
     unsigned admitted = 0;
 
     (void)state;
-    while (transit_admit(&transit, 1, TRANSIT_AHEAD))
-        admitted++;
-    assert_true(admitted == 4 && !transit.refused);
+    assert_false(transit_admit(&transit, 1, TRANSIT_AHEAD) || transit.refused);
     while (transit_admit(&transit, 1, TRANSIT_WAITED))
         admitted++;
     assert_true(admitted == 12 && transit.refused);
-    assert_true(transit_admit(&transit, 4, TRANSIT_FRESH));
+    assert_true(transit_admit(&transit, 2, TRANSIT_UPLOAD));
+    assert_false(transit_admit(&transit, 1, TRANSIT_UPLOAD));
+    assert_true(transit_admit(&transit, 2, TRANSIT_FRESH));
     assert_false(transit_admit(&transit, 1, TRANSIT_FRESH));
     transit_release(&transit, 12);
     assert_true(transit_admit(&transit, 16, TRANSIT_WAITED));

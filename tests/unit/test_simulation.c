@@ -245,6 +245,10 @@ static void disturb(void)
     for (unsigned n = pick(30); n > 0 && buffer_length(&client->expected) < 4096; n--)
         script_command(client);
     client->leaving |= pick(150) == 0;
+    /* Room for a few large values, so that transfers wait for each other all the time. It changes,
+     * as it does with cache_memlimit. */
+    if (pick(100) == 0)
+        world.engine->transit.budget_bytes = LARGEST_VALUE_BYTES << pick(4);
     if (pick(200) == 0) {
         world.active = 1 + pick(WORKERS);
         balancer_spread(&world.balancer, world.active);
@@ -285,8 +289,6 @@ static void begin(unsigned seed)
     world.seed = world.first_seed = seed;
     world.active = WORKERS;
     assert_int_equal(engine_create(&world.engine, &config), 0);
-    /* Room for two or three large values, so that transfers wait for each other all the time. */
-    world.engine->transit.budget_bytes = 2 * LARGEST_VALUE_BYTES;
     balancer_init(&world.balancer, world.engine->partitions, WORKERS);
     for (unsigned i = 0; i < CLIENTS; i++)
         connect_client(&world.clients[i]);

@@ -4,14 +4,16 @@
 #pragma once
 #include "base/base.h"
 
+/* Each is the eighths of the budget that such a transfer may fill. */
 enum transit_claim {
-    /* A first attempt may use all of the budget. */
-    TRANSIT_FRESH,
-    /* A repeated one leaves a quarter, so that a crowd of stalled clients cannot keep a new one
+    /* A reply that must wait for earlier ones would hold memory that they may need. */
+    TRANSIT_AHEAD = 0,
+    /* A repeated attempt leaves room, so that a crowd of stalled clients cannot keep a new one
      * waiting behind it. */
-    TRANSIT_WAITED,
-    /* A reply that must wait for earlier ones gets only a quarter, or it could block them. */
-    TRANSIT_AHEAD,
+    TRANSIT_WAITED = 6,
+    /* So do uploads, so that slow ones cannot keep replies waiting. */
+    TRANSIT_UPLOAD = 7,
+    TRANSIT_FRESH = 8,
 };
 
 struct transit {

@@ -29,7 +29,7 @@ static bool admit(struct lane *lane, struct upload *upload, struct command *comm
     if (upload->admitted_bytes > 0 || command->upload_failed)
         return true;
     if (!transit_admit(lane->executor.transit, command->value.length,
-                       command->waited ? TRANSIT_WAITED : TRANSIT_FRESH)) {
+                       command->waited ? TRANSIT_WAITED : TRANSIT_UPLOAD)) {
         command->waited = true;
         return false;
     }

@@ -6,6 +6,8 @@
 #define SEND_SLICE_BYTES 65536
 /* A session that is busy gets no more input than this, plus what was already on its way. */
 #define UNREAD_LIMIT_BYTES 32768
+/* A client that moves less than this in a second is not making progress. */
+#define PROGRESS_BYTES 4096
 
 static void enqueue(struct connection *connection)
 {
@@ -47,6 +49,25 @@ void connection_interrupt(struct connection *connection)
     }
 }
 
+static void note_movement(struct connection *connection, size_t bytes)
+{
+    connection->moved = true;
+    connection->moved_bytes += bytes;
+}
+
+/* Not in the handlers: when those end a sleep, the lane's time is still that of its start. */
+static void stamp_movement(struct connection *connection, uint64_t now_ns)
+{
+    if (connection->moved)
+        STORE_RELAXED(&connection->active_ns, now_ns);
+    connection->moved = false;
+    /* Time that it did not spend waiting for the client is not the client's doing. */
+    if (connection->moved_bytes >= PROGRESS_BYTES || LOAD_RELAXED(&connection->held_bytes) == 0) {
+        STORE_RELAXED(&connection->progress_ns, now_ns);
+        connection->moved_bytes = 0;
+    }
+}
+
 static void take_input(struct connection *connection, const char *bytes, size_t length)
 {
     struct lane *lane = connection->pump->lane;
@@ -59,7 +80,8 @@ static void take_input(struct connection *connection, const char *bytes, size_t 
     STORE_RELAXED(&connection->received_bytes, LOAD_RELAXED(&connection->received_bytes) + length);
     if (connection->finished || connection->broken)
         return;
-    STORE_RELAXED(&connection->active_ns, lane->now_ns);
+    note_movement(connection, length);
+    STORE_RELAXED(&connection->in_request, true);
     session_feed(&connection->session, lane, bytes, length);
     session_prepare(&connection->session, lane);
 }
@@ -96,7 +118,7 @@ static void on_sent(struct io_stream *stream, ssize_t result)
     if (LIKELY(result > 0)) {
         session_take_output(&connection->session, lane, NULL, result);
         counter_add(&lane->counters.bytes_written, result);
-        STORE_RELAXED(&connection->active_ns, lane->now_ns);
+        note_movement(connection, result);
         end_stage(connection, LATENCY_SEND);
     }
     enqueue(connection);
@@ -145,10 +167,9 @@ static void await_input(struct connection_pump *pump, struct connection *connect
         connection->finished = true;
         try_to_close(pump, connection);
     } else if (LIKELY(session_rest(&connection->session, pump->lane))) {
+        STORE_RELAXED(&connection->in_request, false);
         pump->hooks.at_rest(pump->hooks.context, connection);
     } else {
-        /* Time spent waiting for memory was not the client's doing. */
-        STORE_RELAXED(&connection->active_ns, pump->lane->now_ns);
         wait_for_client(connection);
         if (!connection->receiving)
             connection_receive(pump, connection, IO_RECEIVE_NOW);
@@ -161,9 +182,13 @@ static void advance(struct connection_pump *pump, struct connection *connection)
 
     if (UNLIKELY(session_unread_bytes(session) >= UNREAD_LIMIT_BYTES))
         connection_interrupt(connection);
-    if (connection->sending)
+    stamp_movement(connection, pump->lane->now_ns);
+    if (connection->sending) {
+        wait_for_client(connection);
         return;
+    }
     STORE_RELAXED(&connection->held_bytes, 0);
+    connection->broken |= LOAD_RELAXED(&connection->condemned);
     if (UNLIKELY(connection->broken || connection->finished)) {
         if (connection->broken || !send_output(connection))
             try_to_close(pump, connection);

@@ -14,6 +14,9 @@ struct connection {
     uint64_t sampled_ns;
     enum latency_stage sampled_stage;
 
+    size_t moved_bytes; /* since `progress_ns` */
+
+    bool moved; /* since `active_ns` */
     bool queued, receiving, cancelling, sending;
     bool small_requests; /* the last receive left room in its buffer */
     bool input_ended, finished, broken;
@@ -21,7 +24,11 @@ struct connection {
     /* For other threads to read. */
     _Atomic uint32_t received_bytes; /* wraps, as TCP's sequence numbers do */
     _Atomic uint64_t active_ns;      /* when a byte last moved */
+    _Atomic uint64_t progress_ns;    /* when more than a trickle last did */
     _Atomic uint64_t held_bytes;     /* while it waits for the client; else 0 */
+    _Atomic bool in_request;
+
+    _Atomic bool condemned; /* by another thread, which also shuts its socket down */
 };
 
 struct connection_hooks {

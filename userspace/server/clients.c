@@ -137,7 +137,6 @@ static void admit(struct clients *clients, const struct listener *listener, int 
     client->peer = *peer;
     pthread_mutex_unlock(&clients->lock);
 
-    client->condemned = false;
     client->sighting.sweep = 0;
     client->number = LOAD_RELAXED(&clients->accepted);
     counter_add(&clients->accepted, 1);
@@ -267,7 +266,7 @@ void clients_condemn(struct clients *clients, struct client *client)
 {
     struct server *server = clients->server;
 
-    client->condemned = true;
+    STORE_RELAXED(&client->connection.condemned, true);
     shutdown(client->connection.stream.fd, SHUT_RDWR);
     /* No packet says so, and so no bell rings. If it is let go just after this, the sweep finds it.
      */

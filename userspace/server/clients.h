@@ -24,7 +24,6 @@ struct client {
     bool open;
     const struct listener *listener;
     union socket_address peer;
-    bool condemned;
     struct client *next_free;
     struct {
         uint64_t sweep, rung_position;

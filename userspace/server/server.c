@@ -131,7 +131,7 @@ static int start(struct server *server)
     status = status ?: cpus_pin(server);
     status = status ?: datapath_attach_xdp(server);
     status = status ?: process_settle(options);
-    status = status ?: process_drop_privileges(options, options->xdp_interface != NULL);
+    status = status ?: process_drop_privileges(options, server->xdp != NULL);
     status = status ?: start_metrics(server);
     if (status)
         return status;

@@ -9,12 +9,12 @@
 
 struct candidate {
     struct client *client;
-    uint64_t active_ns, held_bytes;
+    uint64_t progress_ns, held_bytes;
 };
 
-static uint64_t quiet_ns(const struct client *client, uint64_t now_ns)
+static bool is_live(const struct client *client)
 {
-    return now_ns - min_u64(LOAD_RELAXED(&client->connection.active_ns), now_ns);
+    return client->open && !LOAD_RELAXED(&client->connection.condemned);
 }
 
 /* The kernel asks for more only when a third of its buffer is free, so a slow reader can look
@@ -32,7 +32,7 @@ static int by_longest_stalled(const void *left, const void *right)
 {
     const struct candidate *a = left, *b = right;
 
-    return (a->active_ns > b->active_ns) - (a->active_ns < b->active_ns);
+    return (a->progress_ns > b->progress_ns) - (a->progress_ns < b->progress_ns);
 }
 
 /* Returns what all clients hold, and lists those that are stalled. */
@@ -42,13 +42,13 @@ static uint64_t survey(struct clients *clients, uint64_t now_ns, struct buffer *
 
     for (unsigned slot = 0; slot < clients->slots_touched; slot++) {
         struct client *client = &clients->slots[slot];
-        struct candidate candidate = {client, LOAD_RELAXED(&client->connection.active_ns),
+        struct candidate candidate = {client, LOAD_RELAXED(&client->connection.progress_ns),
                                       LOAD_RELAXED(&client->connection.held_bytes)};
 
-        if (!client->open || client->condemned || candidate.held_bytes == 0)
+        if (!is_live(client) || candidate.held_bytes == 0)
             continue;
         total_bytes += candidate.held_bytes;
-        if (quiet_ns(client, now_ns) > STALL_MS * NS_PER_MS)
+        if (candidate.progress_ns + STALL_MS * NS_PER_MS < now_ns)
             buffer_append(stalled, &candidate, sizeof(candidate));
     }
     return total_bytes;
@@ -99,7 +99,8 @@ void stalls_kick_idle(struct clients *clients, uint64_t now_ns, uint64_t timeout
     for (unsigned slot = 0; slot < clients->slots_touched; slot++) {
         struct client *client = &clients->slots[slot];
 
-        if (!client->open || client->condemned || quiet_ns(client, now_ns) <= timeout_ns ||
+        if (!is_live(client) ||
+            LOAD_RELAXED(&client->connection.active_ns) + timeout_ns >= now_ns ||
             kernel_is_sending(client))
             continue;
         counter_add(&clients->idle_kicks, 1);
@@ -111,7 +112,7 @@ void stalls_kick_idle(struct clients *clients, uint64_t now_ns, uint64_t timeout
 bool stalls_any_in_progress(const struct clients *clients)
 {
     for (unsigned slot = 0; slot < clients->slots_touched; slot++) {
-        if (clients->slots[slot].open && LOAD_RELAXED(&clients->slots[slot].connection.held_bytes))
+        if (clients->slots[slot].open && LOAD_RELAXED(&clients->slots[slot].connection.in_request))
             return true;
     }
     return clients->lingering_count > 0;
