@@ -267,7 +267,7 @@ static void test_decimals_agree_with_libc(void **state)
 {
     (void)state;
     for (uint64_t power = 1, digits = 0; digits < 20; power *= 10, digits++) {
-        uint64_t numbers[] = {power - 1, power, power + 1, UINT64_MAX / power}, back;
+        uint64_t numbers[] = {power - 1, power, power + 1, UINT64_MAX / power}, back = 0;
 
         for (size_t index = 0; index < ARRAY_LENGTH(numbers); index++) {
             char ours[32], theirs[32];

@@ -10,6 +10,7 @@ import pytest
 from harness import need_program, scaled
 
 PROGRAMS = Path(__file__).parent / "clients"
+DEBIAN_GO = "/usr/lib/go/bin/go"
 MEMCACHED_TOOL = "/usr/share/memcached/scripts/memcached-tool"
 LARGE = bytes(range(256)) * 2000
 MANY = {f"key{number}": b"value%d" % number for number in range(500)}
@@ -102,8 +103,8 @@ def test_dalli(server, client):
 
 
 def test_gomemcache(server, client):
-    env = {"GO111MODULE": "off", "GOPATH": "/usr/share/gocode", "GOFLAGS": "", "CGO_ENABLED": "0"}
-    run("go", "run", PROGRAMS / "gomemcache.go", endpoint(server), env=env)
+    env = {"GO111MODULE": "off", "GOPATH": "/usr/share/gocode", "GOFLAGS": "", "GOROOT": ""}
+    run(DEBIAN_GO, "run", PROGRAMS / "gomemcache.go", endpoint(server), env=env)
     assert client.get(b"last") == b"from go"
 
 
