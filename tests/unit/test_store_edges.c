@@ -331,6 +331,29 @@ static void cas_outgrows_the_header(void **state)
     }
 }
 
+static void a_write_from_a_flushed_item_goes_with_it(void **state)
+{
+    struct value value = {.parts = {SLICE("1000001")}, .length = 7};
+    struct item_meta meta = {0};
+    struct rig_key key;
+    struct item item;
+
+    (void)state;
+    open_default(2, 2);
+    struct store_worker *holder = rig_key(rig.store, &key, 0, 20);
+
+    for (unsigned way = 0; way < 4; way++) {
+        set_range(0, 1, 1, way == 0 ? value.length : 100);
+        assert_int_equal(store_find(holder, &key.key, &item), STORE_HIT);
+        store_flush(store_worker(rig.store, 1), 0);
+        assert_int_equal(way < 2    ? store_replace(holder, &key.key, &item, &meta, &value)
+                         : way == 2 ? store_extend(holder, &key.key, &item, &meta, &value, false)
+                                    : store_amend(holder, &key.key, &item, &meta),
+                         STORE_OK);
+        assert_int_equal(store_find(holder, &key.key, &item), STORE_MISS);
+    }
+}
+
 static void the_check_notices_a_lost_page(void **state)
 {
     (void)state;
@@ -365,6 +388,7 @@ int main(void)
         EDGE(the_crawler_frees_expired_items_unasked),
         EDGE(a_scan_survives_splits_and_merges),
         EDGE(cas_outgrows_the_header),
+        EDGE(a_write_from_a_flushed_item_goes_with_it),
         EDGE(the_check_notices_a_lost_page),
     };
 

@@ -152,8 +152,13 @@ static void step_put(struct model *model)
 
     if (!make_value(model, &value, bytes, random_length(model)))
         return;
-    enum store_status status = rig_put(&model->rig, model->holder, &model->key.key, &meta, &value);
+    enum store_status status = STORE_RETRY;
+    struct item item;
 
+    if (below(model, 3) == 0 && find(model, &item))
+        status = store_replace(model->holder, &model->key.key, &item, &meta, &value);
+    if (status == STORE_RETRY)
+        status = rig_put(&model->rig, model->holder, &model->key.key, &meta, &value);
     if (accept_write(model, status, asked, meta)) {
         memcpy(model->entry->bytes, bytes, value.length);
         model->entry->length = value.length;

@@ -125,6 +125,11 @@ void store_note_use(struct store_worker *worker, const struct item *item);
  * chain gains a reference; the caller keeps its own. */
 enum store_status store_put(struct store_worker *worker, const struct store_key *key,
                             struct item_meta *meta, const struct value *value);
+/* The same, for a write that depends on a found item. If a flush has come since the item was found,
+ * the write counts as before the flush and goes with it. */
+enum store_status store_replace(struct store_worker *worker, const struct store_key *key,
+                                const struct item *item, struct item_meta *meta,
+                                const struct value *value);
 /* Joins `extra` to one end of a found item's value, under new metadata. */
 enum store_status store_extend(struct store_worker *worker, const struct store_key *key,
                                const struct item *item, struct item_meta *meta,

@@ -243,6 +243,18 @@ static enum store_status reclaim_and_retry(struct store_worker *worker, uint32_t
     return reclaim_for_write(worker, pages) == STORE_NO_MEMORY ? STORE_NO_MEMORY : STORE_RETRY;
 }
 
+enum store_status store_replace(struct store_worker *worker, const struct store_key *key,
+                                const struct item *item, struct item_meta *meta,
+                                const struct value *value)
+{
+    if (overwrite_same_size(worker, &worker->partitions[key->partition], item_address(item), meta,
+                            value))
+        return STORE_OK;
+    uint32_t pages = try_put(worker, key, meta, value, slot_of(worker, key, item));
+
+    return pages == 0 ? STORE_OK : reclaim_and_retry(worker, pages);
+}
+
 /* Replaces a found item with its own value and `extra`, leaving the new address in `address`. */
 static enum store_status rewrite(struct store_worker *worker, const struct store_key *key,
                                  const struct item *item, struct item_meta *meta,
