@@ -11,7 +11,7 @@ static void wake(void *context, unsigned worker)
     ((struct rig *)context)->awake[worker] = true;
 }
 
-void rig_open(struct rig *rig, struct store_config config)
+void rig_open_store(struct rig *rig, struct store_config config)
 {
     *rig = (struct rig){.workers = config.workers, .now_s = RIG_START_S};
     config.now_s = rig->now_s;
@@ -28,7 +28,7 @@ void rig_check(struct rig *rig)
         fail_msg("%s", fault);
 }
 
-void rig_close(struct rig *rig)
+void rig_close_store(struct rig *rig)
 {
     rig_check(rig);
     store_flush(store_worker(rig->store, 0), 0);

@@ -27,9 +27,9 @@ struct rig_key {
     char text[256];
 };
 
-void rig_open(struct rig *rig, struct store_config config);
+void rig_open_store(struct rig *rig, struct store_config config);
 /* Checks the invariants, then that a flush brings every page home. */
-void rig_close(struct rig *rig);
+void rig_close_store(struct rig *rig);
 void rig_check(struct rig *rig);
 struct store_stats rig_stats(const struct rig *rig);
 

@@ -11,13 +11,13 @@ static struct rig rig;
 
 static void open_default(uint64_t megabytes, unsigned workers)
 {
-    rig_open(&rig, (struct store_config){.budget_bytes = MIB(megabytes), .workers = workers});
+    rig_open_store(&rig, (struct store_config){.budget_bytes = MIB(megabytes), .workers = workers});
 }
 
 static int close_rig(void **state)
 {
     (void)state;
-    rig_close(&rig);
+    rig_close_store(&rig);
     return 0;
 }
 
@@ -224,8 +224,8 @@ static uint32_t fill_until_refused(uint32_t first, uint32_t length)
 static void never_evict_refuses_until_there_is_room(void **state)
 {
     (void)state;
-    rig_open(&rig,
-             (struct store_config){.budget_bytes = MIB(4), .workers = 2, .never_evict = true});
+    rig_open_store(
+        &rig, (struct store_config){.budget_bytes = MIB(4), .workers = 2, .never_evict = true});
     uint32_t count = fill_until_refused(0, 1000);
 
     assert_true(count > 3700);
@@ -297,7 +297,8 @@ static void a_scan_survives_splits_and_merges(void **state)
     uint64_t cursor = 0;
 
     (void)state;
-    rig_open(&rig, (struct store_config){.budget_bytes = MIB(4), .workers = 1, .partitions = 1});
+    rig_open_store(&rig,
+                   (struct store_config){.budget_bytes = MIB(4), .workers = 1, .partitions = 1});
     set_range(0, 500, 1, 8);
     for (unsigned step = 0;
          store_scan(store_worker(rig.store, 0), 0, &cursor, mark_visited, visited); step++) {

@@ -341,7 +341,7 @@ static struct totals run(struct store_config config)
         print_message("seed %u\n", (unsigned)seed);
         memset(model, 0, sizeof(*model));
         model->random = config.hash_seed = seed;
-        rig_open(&model->rig, config);
+        rig_open_store(&model->rig, config);
         for (unsigned i = 1; i <= STEPS; i++) {
             step(model, config.budget_bytes);
             if (i % 1000 == 0)
@@ -349,7 +349,7 @@ static struct totals run(struct store_config config)
         }
         totals.evictions += rig_stats(&model->rig).evictions;
         totals.refused += model->refused;
-        rig_close(&model->rig);
+        rig_close_store(&model->rig);
     }
     free(model);
     return totals;
