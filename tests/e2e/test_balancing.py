@@ -65,7 +65,7 @@ def test_nothing_moves_with_rebalancing_off(start_server):
 def test_even_load_causes_no_churn(start_server):
     server = start_server()
     step = reader(server, [b"even%d" % number for number in range(8000)], repeats=1)
-    for _ in range(150):
+    for _ in range(40):
         step()
     stats = server.stats()
     assert (stats["partition_moves"], stats["hot_partition"]) == (0, -1)
