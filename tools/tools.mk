@@ -47,9 +47,9 @@ lint-warnings:
 
 lint-tidy: $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter-out %.bpf.c,$(call named,*.c)))
 
-# Building the library makes the generated headers.
+# Building makes the generated headers.
 TIDY_FLAGS = -std=gnu11 $(INCLUDES) $(WARNINGS)
-$(BUILD)/tidy/%.ok: %.c .clang-tidy $(call named,*.h) | $(LIBRARY)
+$(BUILD)/tidy/%.ok: %.c .clang-tidy $(call named,*.h) | all
 	@echo "  TIDY $<"
 	@mkdir -p $(@D)
 	@clang-tidy --quiet $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; false; }
