@@ -170,6 +170,20 @@ static void favourites_outlast_a_scan_but_not_for_ever(void **state)
     assert_int_equal(get_range(0, 1000, 1), 0);
 }
 
+static void a_large_item_needs_more_hits_to_stay(void **state)
+{
+    (void)state;
+    open_default(2, 1);
+    set_range(0, 100, 1, 200);
+    set_range(100, 20, 1, 4000);
+    assert_int_equal(get_range(0, 120, 1), 120);
+    assert_int_equal(get_range(110, 10, 1) + get_range(110, 10, 1), 20);
+    set_range(1000, 20000, 1, 200);
+    assert_int_equal(get_range(0, 100, 1), 100);
+    assert_int_equal(get_range(100, 10, 1), 0);
+    assert_int_equal(get_range(110, 10, 1), 10);
+}
+
 static void an_overwrite_is_not_the_next_to_go(void **state)
 {
     uint32_t oldest = 0;
@@ -202,6 +216,8 @@ static void the_budget_shrinks_and_grows(void **state)
     open_default(16, 3);
     set_range(0, 20000, 1, 1000);
     assert_true(store_set_budget(rig.store, MIB(4)));
+    set_range(0, 1000, 1, 1001);
+    assert_int_equal(rig.retries, 0); /* writes do not wait for it */
     while (rig_turn(&rig))
         continue;
     assert_in_range(rig_stats(&rig).item_bytes, MIB(3), MIB(4));
@@ -381,6 +397,7 @@ int main(void)
         EDGE(dead_records_do_not_push_out_live_ones),
         EDGE(memory_follows_the_writes),
         EDGE(favourites_outlast_a_scan_but_not_for_ever),
+        EDGE(a_large_item_needs_more_hits_to_stay),
         EDGE(an_overwrite_is_not_the_next_to_go),
         EDGE(the_index_gives_way_to_large_items),
         EDGE(the_budget_shrinks_and_grows),

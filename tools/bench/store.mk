@@ -11,6 +11,8 @@ $(BUILD)/keysteer-replay: $(call objects,$(addprefix tools/bench/store/,replay.c
 $(BUILD)/keysteer-store-bench: $(call objects,tools/bench/store/store_bench.c) $(LIBRARY)
 	$(LINK)
 
+$(BUILD)/tests/test_store_workload: $(call objects,tools/bench/store/workload.c)
+
 bench-store: $(BUILD)/keysteerd $(BUILD)/keysteer-replay $(BUILD)/keysteer-store-bench
 	@/usr/bin/python3 tools/bench/store/compare.py --build $(BUILD) \
 		$(if $(MEMCACHED),--memcached '$(MEMCACHED)') $(if $(TRACE),--trace '$(TRACE)') \

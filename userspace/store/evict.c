@@ -2,7 +2,6 @@
 
 #define STEP_RECORDS 16
 #define STEP_BYTES 8192
-#define PROMOTION_HITS 2
 #define MAX_FRUITLESS_MOVES 32
 
 struct candidate {
@@ -93,16 +92,41 @@ struct verdict {
     unsigned hits;
 };
 
-static struct verdict judge(const struct record *record, enum tail_mode mode)
+/* What a stay in the main queue costs. A miss is a miss whatever its size, so an item that takes
+ * the room of several must be read more often than they are. */
+static const struct rent {
+    uint32_t max_percent; /* of the partition's mean size */
+    uint8_t hits_to_enter, hits_on_entry, hits_per_turn;
+} rents[] = {
+    {50, 1, 1, 1}, {125, 1, 0, 1}, {200, 2, 0, 1}, {400, 2, 0, 2}, {UINT32_MAX, 3, 0, 3},
+};
+
+static const struct rent *rent_for(const struct partition *partition, const struct record *record)
+{
+    uint64_t total_bytes = LOAD_RELAXED(&partition->item_bytes);
+    uint64_t scaled = 100 * LOAD_RELAXED(&partition->items) * record_item_bytes(record);
+    const struct rent *rent = rents;
+
+    while (rent->max_percent != UINT32_MAX && scaled > rent->max_percent * total_bytes)
+        rent++;
+    return rent;
+}
+
+static struct verdict judge(const struct partition *partition, const struct record *record,
+                            enum tail_mode mode)
 {
     unsigned hits = record->hits;
 
     if (mode == TAIL_COMPACT)
         return (struct verdict){true, record->queue, hits};
-    if (record->queue == QUEUE_SMALL && hits >= PROMOTION_HITS)
-        return (struct verdict){true, QUEUE_MAIN, 0};
-    if (record->queue == QUEUE_MAIN && hits > 0)
-        return (struct verdict){true, QUEUE_MAIN, hits - 1};
+    if (hits > 0) {
+        const struct rent *rent = rent_for(partition, record);
+
+        if (record->queue == QUEUE_SMALL && hits >= rent->hits_to_enter)
+            return (struct verdict){true, QUEUE_MAIN, rent->hits_on_entry};
+        if (record->queue == QUEUE_MAIN && hits >= rent->hits_per_turn)
+            return (struct verdict){true, QUEUE_MAIN, hits - rent->hits_per_turn};
+    }
     return (struct verdict){record->rewritten, record->queue, hits};
 }
 
@@ -118,7 +142,7 @@ static bool vacate(struct store_worker *worker, struct partition *partition,
         partition_expire(worker, partition, candidate.hash, slot);
         return true;
     }
-    struct verdict verdict = judge(record, mode);
+    struct verdict verdict = judge(partition, record, mode);
     bool overruled = mode == TAIL_URGENT && worker->fruitless_moves >= MAX_FRUITLESS_MOVES;
     struct record *moved =
         verdict.keep && !overruled ? move(worker, partition, slot, verdict.queue) : NULL;

@@ -109,13 +109,18 @@ static void chore_step(struct store_worker *worker)
 static bool reclaim_in_background(struct store_worker *worker)
 {
     struct pool *pool = worker->pool;
+    bool evicts = !worker->store->config.never_evict;
 
     if (UNLIKELY(LOAD_RELAXED(&worker->asked_pages)))
         worker->goal_pages =
             (int64_t)max_u64(worker->goal_pages, atomic_exchange(&worker->asked_pages, 0));
     int64_t goal_pages = worker->goal_pages;
 
-    if (!worker->store->config.never_evict)
+    if (UNLIKELY(pool_is_over_target(pool))) {
+        pool_lower_budget(pool, evicts ? reclaim_headroom(pool) : SPARE_PAGES);
+        goal_pages = (int64_t)max_u64(goal_pages, evicts ? 2 * reclaim_headroom(pool) : 0);
+    }
+    if (evicts)
         goal_pages = (int64_t)max_u64(goal_pages, reclaim_headroom(pool));
     if (LOAD_RELAXED(&pool->available) < goal_pages &&
         reclaim_step(worker, goal_pages) == RECLAIM_STEPPED)

@@ -11,7 +11,7 @@
 #define GROWTH_FACTOR 16
 #define MIN_ARENA_BYTES (UINT64_C(64) << 30)
 #define MIN_BUDGET_PAGES 32
-#define SHRINK_STEP_PAGES 4
+#define SHRINK_STEP_PAGES 2
 
 static void push_run(struct page_stack *stack, struct page *first, struct page *last)
 {
@@ -142,9 +142,25 @@ bool pool_set_budget(struct pool *pool, uint64_t budget_bytes)
     pthread_mutex_lock(&pool->lock);
     bool mapped = map_pages(pool, pages);
     if (mapped)
-        atomic_fetch_add(&pool->available, pages - atomic_exchange(&pool->budget_pages, pages));
+        pool->target_pages = pages;
+    if (mapped && pages > pool->budget_pages)
+        pool->available += pages - atomic_exchange(&pool->budget_pages, pages);
     pthread_mutex_unlock(&pool->lock);
     return mapped;
+}
+
+void pool_lower_budget(struct pool *pool, uint32_t keep_pages)
+{
+    if (pool->available <= keep_pages)
+        return;
+    pthread_mutex_lock(&pool->lock);
+    int64_t spare = pool->available - keep_pages;
+    struct grant grant = {pool, 0};
+
+    if (spare > 0 &&
+        pool_reserve(&grant, min_u64(spare, pool->budget_pages - pool->target_pages), 0))
+        pool->budget_pages -= grant.pages;
+    pthread_mutex_unlock(&pool->lock);
 }
 
 bool pool_reserve(struct grant *grant, uint32_t pages, uint32_t spare)
@@ -178,12 +194,10 @@ static void cut_extent(struct pool *pool, unsigned node, uint32_t limit)
     push_run(&pool->free[node], &pool->pages[first], &pool->pages[first + count - 1]);
 }
 
-/* How many more pages may be made resident. Reservations outlive a cut in the budget. */
+/* How many more pages may be made resident. */
 static int64_t room_to_grow(const struct pool *pool)
 {
-    int64_t available = pool->available;
-
-    return pool->budget_pages - (available < 0 ? available : 0) - pool->resident_pages;
+    return pool->budget_pages - pool->resident_pages;
 }
 
 static bool grow(struct pool *pool, unsigned node)

@@ -37,9 +37,10 @@ struct pool {
     char *base; /* where address 0 would be */
     uint32_t page_bytes, page_shift;
     _Atomic int64_t budget_pages;
+    _Atomic int64_t target_pages; /* less than the budget while that is being lowered */
 
-    _Atomic int64_t available CACHE_ALIGNED; /* negative while a smaller budget takes effect */
-    _Atomic uint64_t clock;                  /* pages ever taken */
+    _Atomic int64_t available CACHE_ALIGNED;
+    _Atomic uint64_t clock; /* pages ever taken */
     struct page_stack free[POOL_MAX_NODES];
 
     /* Lists that nothing refers to any more, which are freed in steps: see chain.h. */
@@ -66,7 +67,10 @@ struct grant {
 /* NULL if the address space cannot be had. */
 struct pool *pool_create(uint64_t budget_bytes, uint32_t page_bytes, bool prefault);
 void pool_destroy(struct pool *pool);
+/* A larger budget holds at once; a smaller one as pool_lower_budget() finds pages to take. */
 bool pool_set_budget(struct pool *pool, uint64_t budget_bytes);
+/* Takes available pages out of the budget, all but `keep_pages`, so that writes can go on. */
+void pool_lower_budget(struct pool *pool, uint32_t keep_pages);
 /* Gives a few pages back to the kernel if more are resident than the budget. True if it did. */
 bool pool_shrink_step(struct pool *pool);
 
@@ -78,6 +82,11 @@ void pool_free(struct pool *pool, struct page *page);
 
 void page_stack_push(struct page_stack *stack, struct page *page);
 struct page *page_stack_pop(struct pool *pool, struct page_stack *stack);
+
+static inline bool pool_is_over_target(const struct pool *pool)
+{
+    return LOAD_RELAXED(&pool->budget_pages) > LOAD_RELAXED(&pool->target_pages);
+}
 
 /* Gives back what was not taken. */
 static inline void grant_close(struct grant *grant)

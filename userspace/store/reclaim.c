@@ -4,7 +4,7 @@
 
 #include "store/evict.h"
 
-#define SMALL_QUEUE_PERCENT 10
+#define SMALL_QUEUE_PERCENT 12
 /* The main queue turns at least once while this many budgets are written. Otherwise a flood of
  * keys that are never read twice would leave yesterday's favourites there for good. */
 #define MAIN_MAX_AGE_BUDGETS 8
@@ -169,7 +169,7 @@ enum reclaim_result reclaim_step(struct store_worker *worker, int64_t goal_pages
         tail_step(worker, partition, victim->queue, choose_mode(worker, partition, victim->queue));
 
     victim->quota_bytes = passed_bytes ? victim->quota_bytes - (int64_t)passed_bytes : 0;
-    /* Under -M, a cut in the budget may leave no page to compact into: let nobody wait for that. */
+    /* Under -M there may be no page to compact into: let nobody wait for that. */
     if (!passed_bytes)
         worker->store->summaries[partition->number].has_garbage = false;
     return RECLAIM_STEPPED;

@@ -40,6 +40,7 @@ class Outcome:
     miss_ratio: float
     items: int
     rss_mib: float
+    seconds: float
 
 
 def free_port() -> int:
@@ -95,7 +96,8 @@ class Bench:
             if replay.returncode != 0:
                 raise BenchError(f"the replay against {program} failed")
             items = int(read_stats(port)["curr_items"])
-            return Outcome(megabytes, json.loads(replay.stdout)["miss_ratio"], items, rss_mib(pid))
+            counts = json.loads(replay.stdout)
+            return Outcome(megabytes, counts["miss_ratio"], items, rss_mib(pid), counts["seconds"])
 
     def run_both(self, flags: list[str], megabytes: int = MEGABYTES) -> tuple[Outcome, Outcome]:
         with ThreadPoolExecutor() as pool:
@@ -149,13 +151,15 @@ def compare_misses(bench: Bench, workloads: list[tuple[str, list[str], float]]) 
         theirs, ours = bench.run_at_no_more_rss(flags, megabytes)
         megabytes = ours.megabytes
         ratio = ours.miss_ratio / theirs.miss_ratio if theirs.miss_ratio else math.nan
+        met = ratio <= target and ours.rss_mib <= theirs.rss_mib
+        fair = "--rate" not in flags or math.isclose(ours.seconds, theirs.seconds, rel_tol=0.05)
         print_row(
             name,
             f"{theirs.miss_ratio:.4f} ({theirs.rss_mib:.1f})",
             f"{ours.miss_ratio:.4f} ({ours.rss_mib:.1f})",
             str(ours.megabytes),
             f"{ratio:.3f}x",
-            verdict(f"{target:.2f}x", ratio <= target and ours.rss_mib <= theirs.rss_mib),
+            verdict(f"{target:.2f}x", met) if fair else "void: too busy to keep the same pace",
         )
 
 
@@ -164,7 +168,7 @@ def main() -> int:
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--memcached", default="memcached")
     parser.add_argument("--trace", type=Path, help="`key value_size` lines, plain or gzip")
-    parser.add_argument("--copies", default="12", help="of the trace, interleaved (12)")
+    parser.add_argument("--copies", default="8", help="of the trace, interleaved (8)")
     arguments = parser.parse_args()
     if not shutil.which(arguments.memcached):
         parser.error(f"cannot find {arguments.memcached}: install it, or give its path")

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The sizes of values in Facebook's ETC pool (Atikoglu et al., SIGMETRICS 2012), cut short. */
+/* Value sizes: mostly a few hundred bytes, with a long tail. */
 #define PARETO_SCALE 214.0
 #define PARETO_SHAPE 0.35
 #define PARETO_MAX_BYTES 4000
