@@ -32,17 +32,19 @@ ENVIRONMENT = (
     f"export KEYSTEER_BUILD={BUILD.relative_to(REPOSITORY)} KEYSTEER_TIME_SCALE=10 CI=true "
     "PYTHONDONTWRITEBYTECODE=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=tests/vm:tests/e2e"
 )
-PYTEST = "/usr/bin/python3 -m pytest -v --tb=short --color=no -p no:cacheprovider"
+PYTEST = "/usr/bin/python3 -m pytest -v --tb=short --color=no -p conftest"
 UNITS = ("bpf_xdp", "bpf_sockets", "xsk_set")
-STEERING = "tests/e2e/test_steering.py"
+END_TO_END = (
+    "tests/vm/test_datapath.py tests/e2e/test_xdp_*.py "
+    "tests/e2e/test_steering.py::test_sigkill_leaves_nothing_behind"
+)
 STAGES = {
     "bpf": " && ".join(f"$KEYSTEER_BUILD/tests/test_{name}" for name in UNITS),
-    "veth": f"{PYTEST} {STEERING} tests/e2e/test_xdp_*.py tests/e2e/test_model.py"
-    " -k 'test_xdp_ or sigkill or (almost_nothing and uring) or every_fault'",
-    "virtio-net": f"{PYTEST} -p virtio_network {STEERING} tests/e2e/test_xdp_*.py"
-    " tests/e2e/test_model.py -k '(almost_nothing and xdp and uring) or sigkill or fragmented"
-    " or (every_fault and xdp) or test_xdp_packets or down_and_up or queue_count'",
-    "host": f"{PYTEST} -p conftest -p virtio_network tests/vm",
+    # Making the other program takes a compiler, which takes minutes here.
+    "veth": f"{PYTEST} {END_TO_END} -k 'not (another_program or too_many_sockets)'",
+    "virtio-net": f"{PYTEST} -p virtio_network {END_TO_END} -k "
+    "'datapath or packets or sigkill or down_and_up or queue_count or mtu_changes'",
+    "host": f"{PYTEST} -p virtio_network tests/vm/test_host.py",
 }
 
 

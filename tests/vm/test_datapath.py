@@ -1,0 +1,34 @@
+"""The steering and model tests of tests/e2e, cut down to what an emulated processor can bear."""
+
+import pytest
+
+from harness import storage_request
+from harness.load import forwarded_share, play_datagrams, play_streams, prefixed_keys, stats_growth
+
+KEYS = prefixed_keys(250)[::3]
+# Spinning would only starve the other emulated processors.
+FLAGS = ("--spin-us", 0)
+
+
+@pytest.mark.parametrize(("rung", "io"), [("xdp", "uring"), ("xdp", "epoll"), ("socket", "uring")])
+def test_requests_are_steered_and_answered(start_server, network, rung, io):
+    server = start_server(*FLAGS, "--rebalance", "off", rung=rung, io=io, network=network)
+    for host in (network.server_ipv4, network.server_ipv6):
+        for client, most in ((server.udp(host), 0), (server.connect(host), 0.05)):
+            with stats_growth(server) as growth:
+                for key in KEYS:
+                    client.exchange(storage_request(key, key), b"STORED\r\n")
+            assert forwarded_share(growth) <= most
+    stats = server.stats()
+    assert (stats["io_backend"], stats["sweep_rescues"]) == (io, 0)
+    assert stats["xdp_mode"] == ("native" if rung == "xdp" else "none")
+    assert stats["xsk_requests" if rung == "xdp" else "udp_requests"] == 2 * len(KEYS)
+    assert stats[f"bells_{rung}"] >= 1.9 * len(KEYS)
+
+
+@pytest.mark.parametrize("rung", ["xdp", "socket"])
+def test_replies_match_the_model_under_every_fault(start_server, network, rung):
+    faults = [f"--fault={name}" for name in ("tiny-rings", "move-partitions", "drop-bells=7")]
+    server = start_server(*FLAGS, *faults, rung=rung, network=network)
+    play_streams(server, connections=6, scripts=4, largest_value=50_000)
+    play_datagrams(server, clients=4, rounds=20)
