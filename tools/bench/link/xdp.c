@@ -1,4 +1,5 @@
-/* UDP over AF_XDP. Each connection is a source port, held by an ordinary socket. */
+/* UDP over AF_XDP. Each connection is a source port, held by an ordinary socket. One more port,
+ * after theirs, is for the probe. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,6 +54,11 @@ static void commit(struct link *link, unsigned connection, size_t bytes)
     wire_send(xdp->wire, xdp->flows[connection].queue, xdp->header_bytes + bytes);
 }
 
+static unsigned probe_flow(const struct xdp_link *xdp)
+{
+    return xdp->count - 1;
+}
+
 static bool receive(struct xdp_link *xdp, unsigned queue)
 {
     const struct link_handler *handler = &xdp->link.handler;
@@ -63,9 +69,11 @@ static bool receive(struct xdp_link *xdp, unsigned queue)
     xdp->link.received_ns = monotonic_ns();
     for (unsigned i = 0; i < count; i++) {
         struct frame_view view;
-        if (frame_parse(frames[i].bytes, frames[i].length, &view))
-            handler->on_data(handler->context, xdp->connection_of[view.destination_port_be],
-                             view.payload, view.payload_bytes);
+        if (!frame_parse(frames[i].bytes, frames[i].length, &view))
+            continue;
+        unsigned connection = xdp->connection_of[view.destination_port_be];
+        if (connection != probe_flow(xdp))
+            handler->on_data(handler->context, connection, view.payload, view.payload_bytes);
     }
     wire_release(xdp->wire, queue, count);
     return true;
@@ -127,7 +135,7 @@ static bool learn_headers(struct xdp_link *xdp)
 {
     static const char probe[] = "\0\0\0\0\0\1\0\0version\r\n";
     for (unsigned attempt = 0; attempt < PROBES && !xdp->header_bytes; attempt++) {
-        send(xdp->flows[0].fd, probe, sizeof probe - 1, 0);
+        send(xdp->flows[probe_flow(xdp)].fd, probe, sizeof probe - 1, 0);
         wire_wait(xdp->wire, PROBE_WAIT_NS);
         for (unsigned queue = 0; queue < wire_queue_count(xdp->wire); queue++) {
             struct wire_frame frames[WIRE_BATCH];
@@ -154,10 +162,10 @@ struct link *xdp_connect(const union socket_address *server, unsigned connection
     xdp->link = (struct link){
         .reserve = reserve, .commit = commit, .exchange = exchange, .close = close_xdp};
     xdp->wire = wire;
-    xdp->flows = allocate_zeroed(connections, sizeof *xdp->flows);
-    while (xdp->count < connections && open_flow(xdp, server))
+    xdp->flows = allocate_zeroed(connections + 1, sizeof *xdp->flows);
+    while (xdp->count <= connections && open_flow(xdp, server))
         continue;
-    if (xdp->count == connections) {
+    if (xdp->count > connections) {
         if (learn_headers(xdp))
             return &xdp->link;
         log_error("no UDP reply came in on %s: check the interface, and the server's -U",

@@ -128,16 +128,17 @@ static uint64_t generate_until(struct generator *generator, uint64_t end_ns)
     const struct config *config = generator->config;
     struct flight *flight = &generator->flight;
     uint64_t busy_ns = 0;
-    for (uint64_t now_ns = monotonic_ns(); now_ns < end_ns && flight->open_small;) {
+    uint64_t now_ns = monotonic_ns();
+    do {
         expire_datagrams(generator, now_ns);
         uint64_t wait_ns = config->arrivals.steps ? issue_open(generator, now_ns)
                                                   : issue_closed(generator, now_ns);
-        wait_ns = config->blocking ? min_u64(wait_ns, end_ns - now_ns) : 0;
+        wait_ns = config->blocking && now_ns < end_ns ? min_u64(wait_ns, end_ns - now_ns) : 0;
         bool moved = flight->link->exchange(flight->link, wait_ns);
         uint64_t before_ns = now_ns;
         now_ns = monotonic_ns();
         busy_ns += moved ? now_ns - before_ns : 0;
-    }
+    } while (now_ns < end_ns && flight->open_small);
     return busy_ns;
 }
 

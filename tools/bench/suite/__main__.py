@@ -49,8 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--server-interface")
     add("--client-interface", help="lets the client send UDP through AF_XDP")
     add("--setups", type=_names, default=[], help=", ".join(setups.NAMES))
-    add("--host-root", help="a fixture tree for keysteerctl, to try --setups without tuning")
-    add("--systemctl", default="systemctl", help="what starts and stops irqbalance")
+    add("--host-root", type=Path, help="a fixture tree, to try --setups without tuning the host")
     return parser
 
 
@@ -167,8 +166,7 @@ def _bench(options: argparse.Namespace) -> bool:
         with contextlib.closing(Runner(testbed, settings)) as runner:
             _hold(runner, *options.hold)
         return True
-    root = ("--root", options.host_root) if options.host_root else ()
-    tools = setups.Tools((str(options.remote_build / "keysteerctl"), *root), options.systemctl)
+    tools = setups.Tools(options.remote_build, options.host_root)
     report = Report(_about(testbed, settings))
     output = options.output or options.build / "report"
     all_ran = True

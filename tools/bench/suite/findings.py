@@ -10,11 +10,11 @@ Metric = Callable[[Run], float]
 
 
 def number(value: float) -> str:
-    """Three significant figures, or a whole number above 100."""
+    """To about three significant figures."""
     if abs(value) >= 1e6:
         return f"{value / 1e6:.2f}M"
     if abs(value) >= 1e4:
-        return f"{value / 1e3:.0f}k"
+        return f"{value / 1e3:.{0 if abs(value) >= 1e5 else 1}f}k"
     return f"{value:.0f}" if abs(value) >= 100 else f"{round(value, 4):.3g}"
 
 

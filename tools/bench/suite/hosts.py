@@ -9,7 +9,13 @@ from dataclasses import dataclass
 
 # Ends the command when its standard input closes, so that nothing outlives the suite, even across
 # ssh and after a crash. `timeout` sets no limit here: it turns an ignored SIGTERM into SIGKILL.
-_TETHER = 'timeout -k 10 0 "$@" </dev/null & read -r _; kill $! 2>/dev/null; wait $!'
+_TETHER = """
+exec 3<&0
+timeout -k 10 0 "$@" 3<&- & command=$!
+{ read -r _ <&3; kill $command; } >/dev/null 2>&1 &
+wait $command
+kill $! 2>/dev/null
+"""
 
 
 class BenchError(Exception):
@@ -30,6 +36,9 @@ class Process:
     def output(self) -> str:
         descriptor = self._output.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def close(self) -> None:
         self._process.communicate()
@@ -54,7 +63,7 @@ class Host:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise BenchError(f"{shlex.join(command)}: {error}") from error
         if check and done.returncode:
-            raise BenchError(f"{shlex.join(command)}: {done.stderr.strip() or done.returncode}")
+            raise BenchError(f"{shlex.join(command)}: {done.stderr.strip() or done.stdout}")
         return done.stdout
 
     def spawn(self, *words: object) -> Process:

@@ -11,15 +11,8 @@ from matplotlib import figure, ticker
 from .findings import Spread, number
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, SKY, GREEN, ORANGE, RED, GREY = (
-    "#0072b2",
-    "#56b4e9",
-    "#009e73",
-    "#e69f00",
-    "#d55e00",
-    "#8a8a8a",
-)
-_COLOURS = {"memcached": RED, "no work": GREY, "xdp": GREEN, "off": ORANGE, "epoll": SKY}
+BLUE, GREEN, PURPLE, RED, GREY = "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#8a8a8a"
+_COLOURS = {"memcached": RED, "no work": GREY, "xdp": GREEN, "off": PURPLE}
 _STYLE = {
     "svg.fonttype": "none",
     "font.family": "sans-serif",
@@ -30,6 +23,8 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "grid.color": "#e6e6e6",
+    "figure.constrained_layout.hspace": 0.08,
+    "figure.constrained_layout.wspace": 0.06,
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
@@ -42,7 +37,6 @@ class Line:
     y: Sequence[float]
     band: Sequence[Spread] = ()
     dashed: bool = False
-    colour: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +56,7 @@ class Bars:
     title: str
     unit: str
     bars: Mapping[str, Spread]
+    marks: Sequence[float] = ()
 
 
 def medians(label: str, x: Sequence[float], spreads: Sequence[Spread]) -> Line:
@@ -72,25 +67,28 @@ def _colour(label: str) -> str:
     return next((colour for word, colour in _COLOURS.items() if word in label.lower()), BLUE)
 
 
+def _tick(value: float, _position: int) -> str:
+    scale, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
+    return f"{value / scale:g}{suffix}"
+
+
 def _plain_numbers(axis: Any) -> None:
     low, high = axis.get_view_interval()
     if axis.get_scale() == "log" and high < 200 * low:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    axis.set_major_formatter(lambda value, _: number(value) if value >= 1 else f"{value:g}")
+    axis.set_major_formatter(_tick)
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _draw_lines(axes: Any, panel: Lines) -> None:
     for line in panel.lines:
-        colour = line.colour or _colour(line.label)
+        colour = _colour(line.label)
         marker = "o" if line.band and len(line.x) < 12 else ""
         style = f"{marker}{'--' if line.dashed else '-'}"
         axes.plot(line.x, line.y, style, color=colour, label=line.label, markersize=4)
         if line.band:
             lows, highs = [each.low for each in line.band], [each.high for each in line.band]
             axes.fill_between(line.x, lows, highs, color=colour, alpha=0.12, linewidth=0)
-    for mark in panel.marks:
-        axes.axvline(mark, color=GREY, linewidth=0.8, linestyle=":")
     axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
     axes.set(xscale="log" if panel.log_x else "linear", yscale="log" if panel.log_y else "linear")
     if not panel.log_x:
@@ -103,8 +101,6 @@ def _draw_lines(axes: Any, panel: Lines) -> None:
         axes.set_xticks(panel.x_ticks)
         axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.grid(True)
-    if len(panel.lines) > 1:
-        axes.legend()
 
 
 def _draw_bars(axes: Any, panel: Bars) -> None:
@@ -123,10 +119,18 @@ def _draw_bars(axes: Any, panel: Bars) -> None:
     axes.grid(True, axis="x")
 
 
+def _add_legend(axes: Any, panels: Sequence[Lines | Bars], index: int, columns: int) -> None:
+    """Under the bottom row, where it can hide no line. The panels of a column share it."""
+    if index + columns >= len(panels):
+        entries = len(axes.get_legend_handles_labels()[1])
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4.2}
+        axes.legend(ncols=2 if entries > 3 else entries, columnspacing=1.2, **place)
+
+
 def draw(panels: Sequence[Lines | Bars], columns: int = 2, caption: str = "") -> str:
     columns = min(columns, len(panels))
     rows = -(-len(panels) // columns)
-    row_height = 2.2 if isinstance(panels[0], Bars) else 3.8 if rows == 1 else 2.7
+    row_height = 2.2 if isinstance(panels[0], Bars) else 4.2 if rows == 1 else 3
     with matplotlib.rc_context(_STYLE):
         canvas = figure.Figure((10, row_height * rows), layout="constrained")
         for index, panel in enumerate(panels):
@@ -136,6 +140,9 @@ def draw(panels: Sequence[Lines | Bars], columns: int = 2, caption: str = "") ->
                 _draw_bars(axes, panel)
             else:
                 _draw_lines(axes, panel)
+                _add_legend(axes, panels, index, columns)
+            for mark in panel.marks:
+                axes.axvline(mark, color="#444444", linewidth=0.8, linestyle=":")
         if caption:
             canvas.supxlabel(caption, fontsize=9, color="#555555")
         text = io.StringIO()

@@ -17,6 +17,7 @@ from .testbed import Lane, Testbed
 MEMORY_MB = 1024
 WARMUP_S = 0.05
 FEWEST_ROUNDS = 2
+START_TIMEOUT_S = 30
 Label = TypeVar("Label", bound=Hashable)
 
 
@@ -104,13 +105,25 @@ class Runner:
             process = lane.server.spawn(*self._server_command(server, lane))
             stack.callback(process.close)
             self._started[server] = _Started(lane, process, stack.pop_all())
+        self._await(self._started[server])
         return self._started[server]
+
+    def _await(self, started: _Started) -> None:
+        probe = "--wait 0.5 --no-preload --connections 1 --rate 0 --warmup 0 --duration 0.001"
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while True:
+            try:
+                self._client(started, [*probe.split()], 0)
+                return
+            except BenchError:
+                if not started.process.is_running() or time.monotonic() > deadline:
+                    raise
 
     def _prepare(self, case: Case) -> _Started:
         """Fills the cache, then reads for a moment while the server finishes growing its tables."""
         started = self._started.get(case.server) or self._start(case.server)
         if case.load.items not in started.stored:
-            flags = ["--wait", 10, "--warmup", 0, "--duration", 0.1, "--blocking", *case.load.items]
+            flags = ["--warmup", 0, "--duration", 0.1, "--blocking", *case.load.items]
             self._client(started, flags, 0.1)
             started.stored.add(case.load.items)
         return started
@@ -123,9 +136,9 @@ class Runner:
         source = Path(__file__).with_name("neighbour.py").read_text()
         command = [*pinned(self.cpus(case.server)[-1:]), "nice", "-n", case.neighbour_nice]
         with contextlib.closing(lane.server.spawn(*command, "python3", "-c", source)) as job:
-            deadline = time.monotonic() + 20
+            deadline = time.monotonic() + START_TIMEOUT_S
             while not job.output()[:1].isdigit():
-                if time.monotonic() > deadline:
+                if not job.is_running() or time.monotonic() > deadline:
                     raise BenchError(f"the background job did not start: {job.output()}")
                 time.sleep(0.01)
             yield job

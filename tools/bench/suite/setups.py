@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from .hosts import BenchError, parse_cpus
 from .testbed import TwoHosts
@@ -13,10 +14,18 @@ NAMES = ("irqbalance-on", "irqbalance-off", "dedicated")
 
 @dataclass(frozen=True)
 class Tools:
-    """Commands on the server's host."""
+    """Commands on the server's host. With a fixture tree as `root`, neither touches the host."""
 
-    keysteerctl: tuple[str, ...]
-    systemctl: str
+    build: Path
+    root: Path | None
+
+    @property
+    def keysteerctl(self) -> list[object]:
+        return [self.build / "keysteerctl", *(["--root", self.root] if self.root else [])]
+
+    @property
+    def systemctl(self) -> object:
+        return self.root / "usr/bin/systemctl" if self.root else "systemctl"
 
 
 @contextlib.contextmanager
@@ -37,8 +46,8 @@ def _irqbalance(testbed: TwoHosts, tools: Tools, wanted: bool) -> Iterator[None]
 def _dedicated(testbed: TwoHosts, tools: Tools) -> Iterator[None]:
     tune = [*tools.keysteerctl, "tune", testbed.only_lane.server_interface]
     cpus_before = testbed.server_cpus
-    plan = testbed.server_host.run(*tune, "--apply")
     try:
+        plan = testbed.server_host.run(*tune, "--apply")  # it may fail half way
         workers = re.search(r"--cpus (\d[\d,-]*)", plan)
         if not workers:
             raise BenchError(f"keysteerctl tune left no CPUs for workers:\n{plan}")

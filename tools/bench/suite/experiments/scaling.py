@@ -62,8 +62,8 @@ def workloads(runner: Runner) -> Section:
         faster[title] = ratio(throughput, runs[OURS], runs[THEIRS])
         tails[title] = ratio(p99, runs[OURS], runs[THEIRS])
     panels = [
-        Bars("Throughput (higher is better)", "times memcached's", faster),
-        Bars("p99 (lower is better)", "times memcached's", tails),
+        Bars("Throughput (higher is better)", "times memcached's", faster, marks=[1]),
+        Bars("p99 (lower is better)", "times memcached's", tails, marks=[1]),
     ]
     return Section(
         "Other workloads",
