@@ -18,7 +18,7 @@ $(BUILD)/keysteer-null: $(BENCH_NULL) $(BENCH_LOAD) $(BENCH_LINK) $(BENCH_BASE)
 
 $(BUILD)/tests/test_bench_generators $(BUILD)/tests/test_bench_replies: $(BENCH_LOAD) $(BENCH_LINK)
 
-$(call objects,tools/bench/link/wire.c): $(BENCH_SKELETON)
+$(call objects,tools/bench/link/wire.c) $(BUILD)/tidy/tools/bench/link/wire.ok: $(BENCH_SKELETON)
 
 $(BENCH_SKELETON): tools/bench/link/redirect.bpf.c
 	@mkdir -p $(@D)

@@ -17,6 +17,12 @@
 #include "bench/link/link.h"
 #include "bench_redirect.skel.h"
 
+#ifdef __clang_analyzer__
+/* The analyser assumes that no system function frees memory, and would see the skeleton leak. */
+void bpf_object__destroy_skeleton(struct bpf_object_skeleton *skeleton)
+    __attribute__((ownership_takes(malloc, 1)));
+#endif
+
 #define FRAME_BYTES 2048
 /* The kernel frees a queue some time after its last socket closes. */
 #define BIND_ATTEMPTS 400

@@ -245,11 +245,10 @@ void flight_init(struct flight *flight, const struct config *config, const struc
     while (flight->id_stride < config->depth)
         flight->id_stride *= 2;
     /* A closed loop fills one connection after another. Otherwise they take turns. */
-    for (unsigned i = 0; i < slots; i++) {
-        if (in_batches)
-            add_slot(flight, i / config->depth, i % config->depth);
-        else
-            add_slot(flight, i % all, i / all);
+    unsigned rows = in_batches ? all : config->depth, columns = in_batches ? config->depth : all;
+    for (unsigned row = 0; row < rows; row++) {
+        for (unsigned column = 0; column < columns; column++)
+            add_slot(flight, in_batches ? row : column, in_batches ? column : row);
     }
     link->handler = (struct link_handler){is_tcp ? on_stream : on_datagram, on_close, flight};
 }

@@ -1,5 +1,7 @@
 /* One thread's requests in flight: which connections may send, and which reply answers what. */
 #pragma once
+#include <assert.h>
+
 #include "bench/load/request.h"
 #include "bench/load/results.h"
 
@@ -72,6 +74,7 @@ void flight_expire(struct flight *flight, uint64_t sent_before_ns, uint64_t now_
 static inline struct slot *slot_queue_pop(struct slot_queue *queue)
 {
     struct slot *slot = queue->first;
+    assert(slot);
     queue->first = slot->next;
     queue->count--;
     return slot;
