@@ -1,6 +1,7 @@
 #include "bench/link/wire.h"
 
 #include <bpf/bpf.h>
+#include <bpf/libbpf.h>
 #include <errno.h>
 #include <linux/ethtool.h>
 #include <linux/if_link.h>
@@ -15,13 +16,13 @@
 
 #include "base/log.h"
 #include "bench/link/link.h"
-#include "bench_redirect.skel.h"
 
 #ifdef __clang_analyzer__
 /* The analyser assumes that no system function frees memory, and would see the skeleton leak. */
 void bpf_object__destroy_skeleton(struct bpf_object_skeleton *skeleton)
     __attribute__((ownership_takes(malloc, 1)));
 #endif
+#include "bench_redirect.skel.h"
 
 #define FRAME_BYTES 2048
 /* The kernel frees a queue some time after its last socket closes. */
