@@ -62,8 +62,8 @@ static struct {
     struct engine *engine;
     struct datagram_service service;
     unsigned room, count;
-    char datagrams[64][DATAGRAM_REPLY_BYTES];
-    size_t lengths[64];
+    char datagrams[128][DATAGRAM_REPLY_BYTES];
+    size_t lengths[128];
 } wire;
 
 static char *reserve(struct datagram_transport *transport, const void *peer)
@@ -157,6 +157,21 @@ static void a_long_reply_goes_out_as_room_comes(void **state)
     expect_frame(3, 0, 1, 8 + 5);
 }
 
+static void one_turn_sends_a_bounded_number(void **state)
+{
+    static const char request[] = "\0\0\0\0\0\1\0\0mn\nmn\nmn\nmn\nmn\nmn\nmn\nmn\n";
+
+    (void)state;
+    datagram_service_destroy(&wire.service);
+    datagram_service_init(&wire.service, wire.engine->lanes, wire.service.transport, 0);
+    for (unsigned i = 0; i < 15; i++)
+        datagram_accept(&wire.service, "", 1, (struct slice){request, sizeof(request) - 1}, 1400);
+    datagram_run(&wire.service);
+    assert_int_equal(wire.count, 64);
+    datagram_run(&wire.service);
+    assert_int_equal(wire.count, 120);
+}
+
 static void a_reply_that_cannot_leave_is_dropped_and_counted(void **state)
 {
     (void)state;
@@ -191,6 +206,7 @@ int main(void)
         cmocka_unit_test(a_histogram_is_exact_at_powers_of_two),
         cmocka_unit_test(waiters_leave_room_for_newcomers),
         cmocka_unit_test_setup_teardown(a_long_reply_goes_out_as_room_comes, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(one_turn_sends_a_bounded_number, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_reply_that_cannot_leave_is_dropped_and_counted, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(a_stalled_worker_does_not_silence_local_keys, set_up,

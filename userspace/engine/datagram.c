@@ -7,7 +7,10 @@
 /* Kept for local requests, so that a stalled worker cannot silence the others' keys. */
 #define RESERVE_JOBS 32
 #define RESERVE_AFTER_NS (100 * NS_PER_MS)
-#define DATAGRAMS_PER_TURN 16
+/* One turn is bounded for each request, and for all together. */
+#define DATAGRAMS_PER_JOB 16
+#define DATAGRAMS_PER_TURN 64
+#define JOBS_PER_TURN 64
 /* By then the client has given up. */
 #define GIVE_UP_NS NS_PER_S
 
@@ -159,7 +162,7 @@ static enum delivery deliver(struct datagram_service *service, struct datagram_j
     struct lane *lane = service->lane;
 
     for (unsigned sent = 0; job->message_left_bytes > 0 || begin_message(lane, job); sent++) {
-        if (sent == DATAGRAMS_PER_TURN)
+        if (sent == DATAGRAMS_PER_JOB)
             return DELIVERY_YIELDED;
 
         char *datagram = transport->reserve(transport, job->peer);
@@ -175,6 +178,7 @@ static enum delivery deliver(struct datagram_service *service, struct datagram_j
         session_take_output(&job->session, lane, datagram + sizeof(header), length);
         transport->send(transport, job->peer, sizeof(header) + length);
         counter_add(&lane->counters.bytes_written, sizeof(header) + length);
+        service->sent_this_turn++;
         job->message_left_bytes -= length;
         job->progress_ns = lane->now_ns;
     }
@@ -225,32 +229,39 @@ static bool advance(struct datagram_service *service, struct datagram_job *job)
     return true;
 }
 
-static unsigned advance_all(struct datagram_service *service, struct queue jobs)
+/* Those that it does not get to stay first in line. */
+static unsigned advance_some(struct datagram_service *service, struct queue *queue)
 {
+    struct link *last = queue->last;
     unsigned advanced = 0;
 
-    for (struct link *link; (link = queue_pop(&jobs));) {
+    for (unsigned i = 0; i < JOBS_PER_TURN && service->sent_this_turn < DATAGRAMS_PER_TURN; i++) {
+        struct link *link = queue_pop(queue);
+
+        if (!link)
+            break;
+
         struct datagram_job *job = CONTAINER_OF(link, struct datagram_job, link);
 
         job->queued = false;
         advanced += advance(service, job);
+        if (link == last)
+            break;
     }
     return advanced;
 }
 
 unsigned datagram_run(struct datagram_service *service)
 {
-    if (!datagram_has_work(service) && !datagram_is_blocked(service))
-        return 0;
+    struct link *link = service->ready.first;
 
-    struct queue ready = queue_take_all(&service->ready);
-
-    for (struct link *link = ready.first; link; link = link->next)
+    for (unsigned i = 0; link && i < JOBS_PER_TURN; i++, link = link->next)
         session_prefetch(&CONTAINER_OF(link, struct datagram_job, link)->session, service->lane);
+    service->sent_this_turn = 0;
 
-    unsigned advanced = advance_all(service, queue_take_all(&service->blocked));
+    unsigned advanced = advance_some(service, &service->blocked);
 
-    return advanced + advance_all(service, ready);
+    return advanced + advance_some(service, &service->ready);
 }
 
 void datagram_flushed(struct datagram_service *service)

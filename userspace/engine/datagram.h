@@ -26,7 +26,7 @@ struct datagram_service {
     struct queue blocked; /* on the transport */
     uint64_t last_room_ns;
     uint64_t sampled_reply_ns;
-    unsigned generation;
+    unsigned generation, sent_this_turn;
 };
 
 /* `job_limit` is how many requests may be unanswered at once; 0 is the default. */
@@ -41,18 +41,12 @@ unsigned datagram_room(struct datagram_service *service);
 /* Copies the peer and the payload. `reply_bytes` is the longest datagram that the path takes. */
 void datagram_accept(struct datagram_service *service, const void *peer, size_t peer_bytes,
                      struct slice payload, size_t reply_bytes);
-/* Gives each open request a bounded turn. Returns how many made progress. */
+/* Gives the oldest open requests a bounded turn. Returns how many made progress. */
 unsigned datagram_run(struct datagram_service *service);
 /* The transport has given the kernel all that was sent. */
 void datagram_flushed(struct datagram_service *service);
 /* The peers accepted so far can no longer be reached: their replies are dropped. */
 void datagram_forget_peers(struct datagram_service *service);
-
-/* True if datagram_run() has work now. */
-static inline bool datagram_has_work(const struct datagram_service *service)
-{
-    return !queue_is_empty(&service->ready);
-}
 
 /* True if it should be run again soon, though nothing will say when. */
 static inline bool datagram_is_blocked(const struct datagram_service *service)
