@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -39,6 +40,9 @@ static const struct credentials *the_one_user(void)
 
 struct rig *fuzz_rig_create(uint8_t choices)
 {
+    /* Clearing a huge page for each new store would take longer than the input does. */
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+
     struct rig *rig = rig_create(BUDGET_BYTES, choices & CHOICE_RESTRICTED);
 
     log_set_verbosity(0);

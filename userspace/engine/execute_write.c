@@ -88,6 +88,17 @@ static enum outcome judge_store(const struct task *task)
                                                                : OUTCOME_NOT_STORED;
 }
 
+/* A write that depends on a found item must not outlive a flush that another worker has just run.
+ */
+static inline enum store_status put_item(struct task *task, struct item_meta *meta,
+                                         const struct value *value)
+{
+    struct store_worker *store = task->executor->store;
+
+    return task_found(task) ? store_replace(store, &task->key, &task->item, meta, value)
+                            : store_put(store, &task->key, meta, value);
+}
+
 static enum store_status write_value(struct task *task, struct reply *reply)
 {
     const struct command *command = task->command;
@@ -111,7 +122,7 @@ static enum store_status write_value(struct task *task, struct reply *reply)
             meta.expires_s = old->meta.expires_s;
             meta.state = ITEM_STALE | (old->meta.state & ITEM_WIN_SENT);
         }
-        status = store_put(store, &task->key, &meta, &value);
+        status = put_item(task, &meta, &value);
     }
     reply->cas = visible_cas(task->executor, meta.cas);
     return status;
@@ -164,7 +175,7 @@ static enum store_status invalidate(struct task *task)
         struct item_meta meta = task_new_meta(task, expires_s, command->client_flags, stale);
         struct value empty = value_of(SLICE(""));
 
-        return store_put(store, &task->key, &meta, &empty);
+        return put_item(task, &meta, &empty);
     }
 
     struct item_meta meta =
@@ -234,7 +245,7 @@ static enum execute_status write_number(struct task *task, uint64_t number, stru
         .expires_s = task_found(task) ? task->item.meta.expires_s : 0,
         .created = !task_found(task),
     };
-    enum store_status status = store_put(executor->store, &task->key, &meta, &value);
+    enum store_status status = put_item(task, &meta, &value);
 
     if (status == STORE_RETRY)
         return EXECUTE_RETRY;
