@@ -125,11 +125,15 @@ void report_slabs(struct report *report)
     report_gauge(report, store.pages_used, "1:used_chunks");
     report_gauge(report, store.pages_total - min_u64(store.pages_used, store.pages_total),
                  "1:free_chunks");
-#define X(name) report_counter(report, TOTAL(report, name), "1:" #name);
-    X(get_hits)
-    X(cmd_set) X(delete_hits) X(incr_hits) X(decr_hits) X(cas_hits) X(cas_badval) X(touch_hits)
-#undef X
-        report_gauge(report, 1, "active_slabs");
+    report_counter(report, TOTAL(report, get_hits), "1:get_hits");
+    report_counter(report, TOTAL(report, cmd_set), "1:cmd_set");
+    report_counter(report, TOTAL(report, delete_hits), "1:delete_hits");
+    report_counter(report, TOTAL(report, incr_hits), "1:incr_hits");
+    report_counter(report, TOTAL(report, decr_hits), "1:decr_hits");
+    report_counter(report, TOTAL(report, cas_hits), "1:cas_hits");
+    report_counter(report, TOTAL(report, cas_badval), "1:cas_badval");
+    report_counter(report, TOTAL(report, touch_hits), "1:touch_hits");
+    report_gauge(report, 1, "active_slabs");
     report_gauge(report, store.pages_used * store.page_bytes, "total_malloced");
 }
 
