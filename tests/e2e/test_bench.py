@@ -217,6 +217,7 @@ def test_hot_keys_can_all_be_on_one_worker(start_server):
         ("--workload nope", "no workload 'nope'"),
         ("--transport xdp", "--interface"),
         ("--transport udp --workload etc", "does not fit a datagram"),
+        ("--large-share 1 --depth 2", "--large-share takes"),
         ("--fanout 17", "--fanout"),
     ],
 )

@@ -74,7 +74,7 @@ static const struct flag {
     {"hot-share", "0..1", FLAG_REAL, AT(popularity.hot_share), 0, 1, "its share of requests (0.9)"},
     {"hot-move-ms", "MS", FLAG_MILLISECONDS, AT(popularity.hot_move_ns), 0, 1e8, "0 is never (1000)"},
     {"hot-on-one-worker", NULL, FLAG_SWITCH, AT(popularity.hot_on_one_worker), 0, 0, "Keysteer only"},
-    {"large-share", "0..1", FLAG_REAL, AT(large_share), 0, 1, "on connections of their own (0)"},
+    {"large-share", "0..0.5", FLAG_REAL, AT(large_share), 0, 0.5, "on connections of their own (0)"},
     {"large-bytes", "N", FLAG_COUNT, AT(items.large_bytes), 1, MAX_VALUE_BYTES, "(1000000)"},
     {"seed", "N", FLAG_COUNT, AT(seed), 0, UINT32_MAX, "(1)"},
     {"no-preload", NULL, FLAG_SWITCH, AT(skip_preload), 0, 0, "do not store every key first"},

@@ -80,7 +80,9 @@ class Host:
         lines = self.run("cat", "/proc/cpuinfo").splitlines()
         models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
         cpus = self.run("nproc", "--all").strip()
-        return f"{cpus} x {models[0] if models else 'CPU'}, {self.run('uname', '-sr').strip()}"
+        kernel = self.run("uname", "-sr").strip()
+        congestion = self.run("cat", "/proc/sys/net/ipv4/tcp_congestion_control").strip()
+        return f"{cpus} x {models[0] if models else 'CPU'}, {kernel}, TCP {congestion}"
 
     def allowed_cpus(self) -> list[int]:
         return parse_cpus(self.run("grep", "Cpus_allowed_list", "/proc/self/status").split()[1])

@@ -88,12 +88,12 @@ def _neighbour_rates(run: Run) -> list[float]:
     """Units of work a second. Between two hosts, this relies on their clocks agreeing."""
     lines = run.neighbour_output.split("\n")[:-1]
     points = [(float(line.split()[0]), int(line.split()[1])) for line in lines]
+    if len(points) < 2:
+        return [0] * len(run.report["timeline"])
 
     def done_by(offset_s: float) -> float:
         moment = run.report["started_unix_s"] + offset_s
-        index = bisect.bisect(points, (moment, 0))
-        if not 0 < index < len(points):
-            return points[min(index, len(points) - 1)][1]
+        index = min(max(bisect.bisect(points, (moment, 0)), 1), len(points) - 1)
         (t0, done0), (t1, done1) = points[index - 1 : index + 1]
         return float(done0 + (done1 - done0) * (moment - t0) / (t1 - t0))
 
