@@ -15,6 +15,16 @@ int privileges_seal(void)
     return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 ? 0 : -errno;
 }
 
+bool privileges_include(int capability)
+{
+    cap_t set = cap_get_proc();
+    cap_flag_value_t held = CAP_CLEAR;
+
+    cap_get_flag(set, capability, CAP_EFFECTIVE, &held);
+    cap_free(set);
+    return held == CAP_SET;
+}
+
 int privileges_keep_only(uint64_t keep)
 {
     cap_t set = cap_get_proc();

@@ -11,6 +11,8 @@
  * Capabilities already held, ambient ones too, stay usable. Returns 0 or a negative errno. */
 int privileges_seal(void);
 
+bool privileges_include(int capability);
+
 /* Leaves the calling thread with those of `keep` that it has. Returns 0 or a negative errno. */
 int privileges_keep_only(uint64_t keep);
 

@@ -166,9 +166,9 @@ bool options_resolve_metrics(struct options *options, const char *text)
     /* One socket, so a name gets its IPv4 address if it has one: every host can bind that. */
     const struct addrinfo *best = found;
 
-    while (best && best->ai_family != AF_INET)
+    while (best->ai_family != AF_INET && best->ai_next)
         best = best->ai_next;
-    options->metrics = with_port(best ? best : found, given.port);
+    options->metrics = with_port(best, given.port);
     options->has_metrics = true;
     freeaddrinfo(found);
     return true;

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/fsuid.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -125,6 +126,14 @@ static int daemonise(const struct options *options)
     return error == 0 ? 0 : EX_OSERR;
 }
 
+/* Debian's memcached.service starts us as a root that has no power over other users' files, and
+ * names paths in a directory that is the -u user's. memcached makes those files as that user. */
+static void make_files_as_user(void)
+{
+    setfsgid(switch_to.gid);
+    setfsuid(switch_to.uid);
+}
+
 int process_begin(const struct options *options, unsigned extra_fds)
 {
     occupy_standard_descriptors();
@@ -138,6 +147,8 @@ int process_begin(const struct options *options, unsigned extra_fds)
     if (status != 0)
         return status;
 
+    if (options->unix_path && switch_to.wanted && !privileges_include(CAP_CHOWN))
+        make_files_as_user();
     reserve_descriptors(options->max_connections, extra_fds);
     raise_limit(RLIMIT_MEMLOCK, RLIM_INFINITY);
     if (options->core_dumps && raise_limit(RLIMIT_CORE, RLIM_INFINITY) == 0)
@@ -205,6 +216,10 @@ int process_settle(const struct options *options)
 
     int error = options->pid_path ? supervisor_write_pid_file(options->pid_path) : 0;
 
+    if (error == -EACCES && switch_to.wanted) {
+        make_files_as_user();
+        error = supervisor_write_pid_file(options->pid_path);
+    }
     if (error != 0)
         log_warning("-P: cannot write %s: %s", options->pid_path, strerror(-error));
     return 0;

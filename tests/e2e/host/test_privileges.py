@@ -84,6 +84,21 @@ def test_without_privileges_it_ignores_the_user_and_steps_down(start_server, pub
     assert "-k: cannot lock memory, going on" in server.log
 
 
+@pytest.mark.parametrize("unix", [False, True])
+def test_files_are_made_under_debians_unit(start_server, public_dir, public_server, unix):
+    directory = public_dir / "run"
+    directory.mkdir(0o755)
+    os.chown(directory, NOBODY.pw_uid, NOBODY.pw_gid)
+    flags = ["-P", directory / "pid", *["-s", directory / "socket"] * unix]
+    weak_root = ["setpriv", "--bounding-set=-all,+setuid,+setgid", "--inh-caps=-all"]
+    server = start_server(*flags, rung=None, wrapper=weak_root + public_server)
+    check_threads(server, NOBODY.pw_uid, 0)
+    assert [path.stat().st_uid for path in directory.iterdir()] == [NOBODY.pw_uid] * (1 + unix)
+    assert (directory / "pid").read_text() == f"{server.pid}\n"
+    server.stop()
+    assert not (directory / "pid").exists()
+
+
 def test_realtime_is_for_workers_and_not_for_metrics(start_server, public_server):
     server = start_server("--realtime", "--metrics", f"127.0.0.1:{free_port()}")
     assert server.connect().get(b"k") is None
