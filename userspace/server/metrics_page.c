@@ -172,13 +172,13 @@ static void print_value(struct buffer *page, const struct statistic *statistic)
 
 static void print_table(struct buffer *page, const struct snapshot *snapshot)
 {
-    const struct series *family = table, *announced = NULL;
+    const struct series *family = NULL, *announced = NULL;
     const struct statistic *statistic;
     char wild[NAME_BYTES];
 
     for (const struct series *row = table; row < table + ARRAY_LENGTH(table); row++) {
         family = row->metric ? row : family;
-        for (size_t i = 0; (statistic = statistic_at(snapshot, i)); i++) {
+        for (size_t i = 0; family && (statistic = statistic_at(snapshot, i)); i++) {
             /* "*_hits" must not take a BPF verdict that happens to end that way. */
             if (!match(row->pattern, statistic->name, wild) ||
                 (row->pattern[0] == '*' && strchr(wild, '_')))

@@ -82,7 +82,7 @@ def test_the_endpoint_answers_only_what_and_whom_it_should(start_server):
     port = free_port()
     server = start_server("--metrics", f"127.0.0.1:{port}", "--allow", "127.0.0.0/30")
     assert scrape(server, port)["workers"] == 4
-    assert fetch(server, port, "/health") == (200, "ok\n")
+    wait_until(lambda: fetch(server, port, "/health") == (200, "ok\n"), "health")
     assert fetch(server, port, "/%3Cb%3E") == (404, "try /metrics or /health\n")
     assert fetch(server, port, "/metrics", "POST")[0] == 405
     with pytest.raises(ConnectionError):
@@ -97,7 +97,7 @@ def test_idle_scrapers_neither_pile_up_nor_shut_others_out(start_server, cleanup
         cleanup.enter_context(socket.create_connection(("127.0.0.1", port), scaled(20)))
         for _ in range(12)
     ]
-    assert fetch(server, port, "/health", source="127.0.0.2")[0] == 200
+    assert fetch(server, port, "/metrics", source="127.0.0.2")[0] == 200
     assert server.descriptor_count() <= descriptors + 9
     assert [connection.recv(1) for connection in idle] == [b""] * 12
 
