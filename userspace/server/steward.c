@@ -133,7 +133,7 @@ static void take_turn(struct steward *steward, bool may_accept)
     unsigned listeners = accepting ? server->listener_count : 0;
     eventfd_t wakes;
 
-    STORE_RELAXED(&clients->accepting, accepting);
+    STORE_RELAXED(&clients->accepting, now_ns >= steward->accept_after_ns);
     for (unsigned i = 0; i < listeners; i++)
         events[1 + i] = (struct pollfd){server->listeners[i].fd, POLLIN, 0};
     /* poll() refuses more entries than the descriptor limit, however low that has been set. */

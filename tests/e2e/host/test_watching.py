@@ -82,7 +82,7 @@ def test_the_endpoint_answers_only_what_and_whom_it_should(start_server):
     port = free_port()
     server = start_server("--metrics", f"127.0.0.1:{port}", "--allow", "127.0.0.0/30")
     assert scrape(server, port)["workers"] == 4
-    wait_until(lambda: fetch(server, port, "/health") == (200, "ok\n"), "health")
+    assert fetch(server, port, "/health") == (200, "ok\n")
     assert fetch(server, port, "/%3Cb%3E") == (404, "try /metrics or /health\n")
     assert fetch(server, port, "/metrics", "POST")[0] == 405
     with pytest.raises(ConnectionError):
