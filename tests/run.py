@@ -59,10 +59,12 @@ def outcome_of(case):
 def run_pytest(jobs, arguments):
     with tempfile.TemporaryDirectory() as directory:
         report = Path(directory) / "report.xml"
-        options = ["-q", f"-n{jobs}", f"--junitxml={report}", f"--ignore={TESTS / 'vm'}"]
+        options = ["-q", "-rfE", f"-n{jobs}", f"--junitxml={report}", f"--ignore={TESTS / 'vm'}"]
         status = subprocess.call([sys.executable, "-m", "pytest", TESTS, *options, *arguments])
-        cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
-        counts = Counter(map(outcome_of, cases))
+        results = ElementTree.parse(report) if report.exists() else ElementTree.Element("none")
+    counts = Counter(map(outcome_of, results.iter("testcase")))
+    for reason, count in Counter(skip.get("message") for skip in results.iter("skipped")).items():
+        print(f"{count} skipped: {reason}")
     if status != 0 and not counts["failed"]:
         counts["failed"] = 1
     return counts

@@ -153,7 +153,8 @@ def test_workers_follow_the_allowed_cpus(start_server, scope):
         return sorted(cpu for thread in workers for cpu in os.sched_getaffinity(thread))
 
     assert pinned_to() == cpus
-    for allowed in (cpus[1:], cpus, cpus[:1]):
+    # The first changes nothing for the process, but with -a it unpins the workers.
+    for allowed in (cpus, cpus[1:], cpus, cpus[:1]):
         listed = ",".join(map(str, allowed))
         subprocess.run(["taskset", "-c", *scope, listed, str(server.pid)], check=True)
         expected = sorted((allowed * 2)[:2])

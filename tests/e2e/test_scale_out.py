@@ -31,6 +31,8 @@ def through_nutcracker(cleanup, tmp_path):
             f"  auto_eject_hosts: false\n  servers:\n{members}"
         )
         options = ["-c", configuration, "-a", "127.0.0.1", "-s", str(free_port())]
+        # Debian's build would write these under /var and /run.
+        options += ["-o", tmp_path / "nutcracker.log", "-p", tmp_path / "nutcracker.pid"]
         proxy = subprocess.Popen([need_program("nutcracker"), *options])
         cleanup.callback(proxy.wait)
         cleanup.callback(proxy.kill)
