@@ -11,7 +11,8 @@ $(BPF_OBJECT): bpf/keysteer.bpf.c $(wildcard bpf/*.h include/*.h) bpf/bpf.mk
 	@$(CLANG) $(BPF_FLAGS) -c $< -o $@.full
 	@$(BPFTOOL) gen object $@ $@.full # keeps BTF, drops DWARF
 
+# clang-tidy cannot see that libbpf frees what the skeleton allocates.
 $(BPF_SKELETON): $(BPF_OBJECT)
-	@$(BPFTOOL) gen skeleton $< name keysteer_bpf >$@
+	@{ echo '// NOLINTBEGIN' && $(BPFTOOL) gen skeleton $< name keysteer_bpf && echo '// NOLINTEND'; } >$@
 
 $(call objects,userspace/steer/steer.c): $(BPF_SKELETON)

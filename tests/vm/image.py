@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-MODULES = "virtio_pci 9pnet_virtio 9p virtio_net veth 8021q bonding nf_tables nft_numgen".split()
+MODULES = "virtio_pci 9pnet_virtio 9p virtio_net veth 8021q bonding bridge".split()
 # The guest borrows /usr. Of /etc it gets only what programs need in order to start.
 BORROWED_FILES = ("/etc/ld.so.cache", "/etc/protocols")
 

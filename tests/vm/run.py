@@ -30,9 +30,9 @@ GUEST_TIMEOUT_S = 3600
 
 ENVIRONMENT = (
     f"export KEYSTEER_BUILD={BUILD.relative_to(REPOSITORY)} KEYSTEER_TIME_SCALE=10 CI=true "
-    "PYTHONDONTWRITEBYTECODE=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=tests/vm:tests/e2e"
+    "PYTHONDONTWRITEBYTECODE=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=tests/e2e:tests/vm"
 )
-PYTEST = "/usr/bin/python3 -m pytest -v --tb=short --color=no -p conftest"
+PYTEST = "/usr/bin/python3 -m pytest -v --tb=short --color=no"
 UNITS = ("bpf_xdp", "bpf_sockets", "xsk_set")
 END_TO_END = (
     "tests/vm/test_datapath.py tests/e2e/test_xdp_*.py "
@@ -62,7 +62,9 @@ def create_wire(namespace):
     options = []
     for number, mac in enumerate((Network.server_mac, Network.client_mac)):
         tap = f"tap{number}"
-        namespace.ip(f"tuntap add {tap} mode tap multi_queue", f"link set {tap} master wire up")
+        namespace.ip(
+            f"tuntap add {tap} mode tap multi_queue", f"link set {tap} mtu 9000 master wire up"
+        )
         options += [
             *("-netdev", f"tap,id={tap},ifname={tap},queues={QUEUES},script=no,downscript=no"),
             *("-device", f"virtio-net-pci,netdev={tap},mac={mac},mq=on,vectors={2 * QUEUES + 2}"),
@@ -84,9 +86,12 @@ def boot(series, stages, directory):
         command = [
             *("timeout", str(GUEST_TIMEOUT_S), *namespace.prefix, "qemu-system-x86_64"),
             *("-accel", "tcg", "-cpu", "Nehalem", "-smp", "4", "-m", "2048", "-no-reboot"),
-            *("-nodefaults", "-display", "none", "-serial", "stdio"),
+            *("-machine", "q35", "-nodefaults", "-display", "none", "-serial", "stdio"),
             *("-kernel", tree / "boot" / f"vmlinuz-{release}", "-initrd", initramfs),
-            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off keysteer.test-vm"),
+            *(
+                "-append",
+                "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off keysteer.test-vm",
+            ),
             *share("/usr", "usr"),
             *share(REPOSITORY, "repository"),
             *create_wire(namespace),
