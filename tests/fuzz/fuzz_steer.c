@@ -45,7 +45,8 @@ static void check_against_parser(struct slice request, struct slice key)
     memcpy(input, request.bytes, request.length);
     parser_init(&parser, &config, true);
     parser_run(&parser, input, request.length, &command, 1, &count);
-    /* `me` ignores all but a bare b after its key, where the finder goes by the other meta rules. */
+    /* `me` ignores all but a bare b after its key, where the finder goes by the other meta rules.
+     */
     if (count == 1 && command.scope == SCOPE_KEY && command.operation != OP_INSPECT)
         RIG_REQUIRE(command.key.length == key.length &&
                     memcmp(command.key.bytes, key.bytes, key.length) == 0);
