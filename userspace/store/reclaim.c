@@ -135,11 +135,12 @@ static enum tail_mode choose_mode(const struct store_worker *worker,
 {
     const struct pool *pool = worker->pool;
 
-    if (worker->store->config.never_evict ||
-        (LOAD_RELAXED(&pool->available) >= SPARE_PAGES &&
-         partition_is_littered(partition, pool, queue, LITTER_BEFORE_EVICTING)))
+    if (worker->store->config.never_evict)
         return TAIL_COMPACT;
-    return is_urgent(pool) ? TAIL_URGENT : TAIL_EVICT;
+    if (is_urgent(pool))
+        return TAIL_URGENT;
+    return partition_is_littered(partition, pool, queue, LITTER_BEFORE_EVICTING) ? TAIL_COMPACT
+                                                                                 : TAIL_EVICT;
 }
 
 enum reclaim_result reclaim_step(struct store_worker *worker, int64_t goal_pages)

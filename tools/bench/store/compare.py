@@ -128,13 +128,17 @@ def verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else 'MISSED'}"
 
 
-def compare_density(bench: Bench) -> None:
+def compare_density(bench: Bench) -> int:
+    """Returns the -m at which Keysteer should take no more RSS than memcached."""
+    excess_mib = 0.0
     print_heading("items per MiB of RSS", "memcached", "Keysteer", "ratio", "target")
     for key_bytes, value_bytes, target in DENSITIES:
         count = 3 * MEGABYTES * 2**20 // (key_bytes + value_bytes + 50)
         flags = f"--one-hit 1 --writes 1 --requests {count}"
         flags += f" --key-bytes {key_bytes} --value-bytes {value_bytes}"
-        theirs, ours = (run.items / run.rss_mib for run in bench.run_both(flags.split()))
+        runs = bench.run_both(flags.split())
+        theirs, ours = (run.items / run.rss_mib for run in runs)
+        excess_mib = max(excess_mib, runs[1].rss_mib - runs[0].rss_mib)
         print_row(
             f"{key_bytes} B key, {value_bytes:,} B value",
             f"{theirs:,.0f}",
@@ -142,11 +146,13 @@ def compare_density(bench: Bench) -> None:
             f"{ours / theirs:.2f}x",
             verdict(f"{target:.2f}x", ours / theirs >= target),
         )
+    return MEGABYTES - math.ceil(excess_mib)
 
 
-def compare_misses(bench: Bench, workloads: list[tuple[str, list[str], float]]) -> None:
+def compare_misses(
+    bench: Bench, workloads: list[tuple[str, list[str], float]], megabytes: int
+) -> None:
     print_heading("miss ratio (RSS in MiB)", "memcached", "Keysteer", "-m", "ratio", "target")
-    megabytes = MEGABYTES
     for name, flags, target in workloads:
         theirs, ours = bench.run_at_no_more_rss(flags, megabytes)
         megabytes = ours.megabytes
@@ -181,8 +187,7 @@ def main() -> int:
     build = arguments.build.resolve()
     bench = Bench(str(build / "keysteerd"), arguments.memcached, str(build / "keysteer-replay"))
     try:
-        compare_density(bench)
-        compare_misses(bench, workloads)
+        compare_misses(bench, workloads, compare_density(bench))
     except (BenchError, OSError) as error:
         print(f"bench-store: {error}", file=sys.stderr)
         return 1
