@@ -1,6 +1,6 @@
 #include "store/chain.h"
 
-#define FREE_STEP_PAGES 32
+#define FREE_STEP_PAGES 8
 
 enum {
     CURSOR_POOL,

@@ -1,6 +1,6 @@
 #include "store/evict.h"
 
-#define STEP_RECORDS 16
+#define STEP_RECORDS 8
 #define STEP_BYTES 8192
 #define MAX_FRUITLESS_MOVES 32
 

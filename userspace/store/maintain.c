@@ -2,8 +2,8 @@
 #include "store/evict.h"
 #include "store/reclaim.h"
 
-#define CRAWL_STEP_BUCKETS 4
-#define CRAWL_STEP_RECORDS 128
+#define CRAWL_STEP_BUCKETS 2
+#define CRAWL_STEP_RECORDS 64
 /* After a pass that found little, a worker reads no more than this many items a second. */
 #define IDLE_CRAWL_ITEMS_PER_S 1000000
 #define SHRINK_STEP_BUCKETS 8
@@ -95,8 +95,12 @@ static void chore_step(struct store_worker *worker)
         unsigned number = worker->chore_cursor;
 
         if (worker_holds(worker, number)) {
-            struct partition *partition = partition_enter(worker, number);
+            struct partition *partition = &worker->partitions[number];
 
+            if (partition_is_flushed(worker, partition)) {
+                partition_flush(worker, partition);
+                return;
+            }
             if (crawl_step(worker, partition) || tail_tidy(worker, partition) ||
                 shrink_step(worker, partition))
                 return;

@@ -108,6 +108,13 @@ static inline void worker_plan_chores(struct store_worker *worker)
     worker->chores_left = worker->store->config.partitions;
 }
 
+static inline bool partition_is_flushed(const struct store_worker *worker,
+                                        const struct partition *partition)
+{
+    return LOAD_RELAXED(&partition->epoch) != store_epoch(worker->store);
+}
+
+/* Empties a flushed partition, in constant time. */
 void partition_flush(struct store_worker *worker, struct partition *partition);
 
 /* A partition that the worker holds, brought up to date with flushes. */
@@ -115,7 +122,7 @@ static inline struct partition *partition_enter(struct store_worker *worker, uns
 {
     struct partition *partition = &worker->partitions[number];
 
-    if (UNLIKELY(LOAD_RELAXED(&partition->epoch) != store_epoch(worker->store)))
+    if (UNLIKELY(partition_is_flushed(worker, partition)))
         partition_flush(worker, partition);
     return partition;
 }

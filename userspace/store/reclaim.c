@@ -161,7 +161,7 @@ enum reclaim_result reclaim_step(struct store_worker *worker, int64_t goal_pages
     }
     struct partition *partition = &worker->partitions[victim->partition];
 
-    if (LOAD_RELAXED(&partition->epoch) != store_epoch(worker->store)) {
+    if (partition_is_flushed(worker, partition)) {
         partition_flush(worker, partition);
         victim->quota_bytes = 0;
         return RECLAIM_STEPPED;
@@ -197,7 +197,7 @@ enum store_status reclaim_for_write(struct store_worker *worker, uint32_t pages)
 
 void reclaim_after_write(struct store_worker *worker, uint32_t bytes)
 {
-    unsigned steps = min_u64(1 + bytes / 2048, MAX_STEPS_PER_WRITE);
+    unsigned steps = min_u64(1 + is_urgent(worker->pool) + bytes / 2048, MAX_STEPS_PER_WRITE);
 
     if (worker->store->config.never_evict)
         return;
