@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#define SPARE_LIMIT_BYTES (6u << 20)
+#define SPARE_LIMIT_BYTES (3u << 20)
 /* The store's own waits are short, and a wait for the transit budget can be long. */
 #define IMMEDIATE_RETRIES 16
 #define FIRST_PAUSE_NS (32 * NS_PER_US)

@@ -78,7 +78,7 @@ static void end_epoch(struct load *load, unsigned active, uint64_t now_ns)
 
 static void shuffle(struct load *load, unsigned active)
 {
-    for (unsigned i = 0; i <= load->balancer.partitions / 4; i++) {
+    for (unsigned i = 0; i < load->balancer.partitions; i += 4) {
         unsigned partition = rand_r(&load->shuffle_seed) % load->balancer.partitions;
 
         load->balancer.owners[partition] = rand_r(&load->shuffle_seed) % active;
