@@ -76,8 +76,10 @@ static void end_epoch(struct load *load, unsigned active, uint64_t now_ns)
     STORE_RELAXED(&load->hot_partition, balancer->hot_partition);
 }
 
-static void shuffle(struct load *load, unsigned active)
+static void shuffle(struct load *load)
 {
+    unsigned active = LOAD_RELAXED(&load->server->active_workers);
+
     for (unsigned i = 0; i < load->balancer.partitions; i += 4) {
         unsigned partition = rand_r(&load->shuffle_seed) % load->balancer.partitions;
 
@@ -85,8 +87,7 @@ static void shuffle(struct load *load, unsigned active)
     }
 }
 
-/* A partition may change hands after its holder was told, so this repeats until all have arrived.
- */
+/* A partition may change hands after its holder was told, so this repeats until all arrive. */
 static bool order_moves(struct load *load)
 {
     struct engine *engine = load->server->engine;
@@ -127,6 +128,6 @@ bool load_tend(struct load *load, struct load_totals totals, bool early)
         totals.at_ns - load->epoch_start_ns >= server->options->rebalance_epoch_ms * NS_PER_MS)
         end_epoch(load, wanted, totals.at_ns);
     if (server->options->faults.move_partitions)
-        shuffle(load, wanted);
+        shuffle(load);
     return order_moves(load);
 }
