@@ -47,11 +47,14 @@ def stir(network):
         network.server.ip(f"link set {network.interface} alias stirred{number}")
 
 
+def is_veth(network):
+    return "driver: veth" in network.server.run("ethtool", "-i", network.interface)
+
+
 def use_queues(network, count):
     ends = ((network.server, network.interface), (network.client, network.client_interface))
     for namespace, device in ends:
-        is_veth = "driver: veth" in namespace.run("ethtool", "-i", device)
-        counts = ("rx", count, "tx", count) if is_veth else ("combined", count)
+        counts = ("rx", count, "tx", count) if is_veth(network) else ("combined", count)
         namespace.run("ethtool", "-L", device, *counts)
 
 
@@ -136,7 +139,10 @@ def test_mtu_changes(start_server, network, mtu):
         client = server.udp(host)
         client.exchange(storage_request(b"full", b"v" * request_size), b"STORED\r\n")
         client.exchange(b"mg large v\r\n", b"VA %d\r\n%s\r\n" % (len(value), value))
-    assert server.stats()["xsk_requests"] == 4
+    stats = server.stats()
+    # Other drivers may hold a long frame in pieces, which only the kernel can take.
+    passed_on = 0 if is_veth(network) else stats["bpf_xdp_udp_oversize"]
+    assert stats["xsk_requests"] + passed_on == 4
 
 
 def test_a_jumbo_request_goes_through_the_kernel(start_server, network):

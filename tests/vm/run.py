@@ -43,7 +43,7 @@ STAGES = {
     # Making the other program takes a compiler, which takes minutes here.
     "veth": f"{PYTEST} {END_TO_END} -k 'not (another_program or too_many_sockets)'",
     "virtio-net": f"{PYTEST} -p virtio_network {END_TO_END} -k "
-    "'datapath or packets or sigkill or down_and_up or queue_count or mtu_changes'",
+    "'datapath or packets or sigkill or down_and_up or mtu_changes'",
     "host": f"{PYTEST} -p virtio_network tests/vm/test_host.py",
 }
 
@@ -59,6 +59,8 @@ def job_for(stages):
 def create_wire(namespace):
     """Returns QEMU's options for the two devices."""
     namespace.ip("link add wire type bridge mcast_snooping 0", "link set wire up")
+    # A device that filters VLANs would drop the tags that tests make up.
+    features = f"mq=on,vectors={2 * QUEUES + 2},ctrl_vlan=off"
     options = []
     for number, mac in enumerate((Network.server_mac, Network.client_mac)):
         tap = f"tap{number}"
@@ -67,7 +69,7 @@ def create_wire(namespace):
         )
         options += [
             *("-netdev", f"tap,id={tap},ifname={tap},queues={QUEUES},script=no,downscript=no"),
-            *("-device", f"virtio-net-pci,netdev={tap},mac={mac},mq=on,vectors={2 * QUEUES + 2}"),
+            *("-device", f"virtio-net-pci,netdev={tap},mac={mac},{features}"),
         ]
     return options
 

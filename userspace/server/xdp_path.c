@@ -36,7 +36,7 @@ struct xdp_path {
     struct interface interface;  /* when last attached, or last tried */
     unsigned frame_limit_bytes;
     unsigned patience_ms;
-    bool generic_can_share, frames_lost, addresses_stale, warned_of_addresses;
+    bool frames_lost, addresses_stale, warned_of_addresses;
     uint64_t next_look_ns, next_try_ns, retry_interval_ns;
     char reason[REASON_BYTES], logged_reason[REASON_BYTES];
 
@@ -223,7 +223,7 @@ static int open_sockets(struct xdp_path *path, enum xdp_mode mode, struct xsk_se
     if (config.zero_copy && config.mtu + LINK_HEADER_BYTES > path->frame_limit_bytes)
         return refuse(path, -EMSGSIZE, "zero-copy needs a smaller MTU: ip link set %s mtu 3000",
                       path->name);
-    if (mode == XDP_MODE_CHOICE_GENERIC && config.workers > 1 && !path->generic_can_share)
+    if (mode == XDP_MODE_CHOICE_GENERIC && config.workers > 1 && !xsk_generic_mode_can_share())
         return refuse(path, -EOPNOTSUPP,
                       "on this kernel generic XDP can corrupt frames that AF_XDP sockets share; "
                       "use a driver with native XDP, Linux 6.15, or -U 0");
@@ -409,7 +409,6 @@ int xdp_path_open(struct xdp_path **out, const struct xdp_path_config *config)
     path->program_id = steer_xdp_program_id(config->steer);
     path->link_fd = -1;
     path->watch_fd = interface_watch();
-    path->generic_can_share = serves_udp(path) && xsk_generic_mode_can_share();
     pthread_mutex_init(&path->stats_lock, NULL);
     path->patience_ms = FIRST_PATIENCE_MS;
     int error = look(path);
