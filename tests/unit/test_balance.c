@@ -54,7 +54,7 @@ static void hot_partitions_are_spread_and_then_stay(void **state)
     assert_int_equal(held_by(0, WORKERS), 32);
     run(8, 500, 32, WORKERS);
     for (unsigned worker = 0; worker < WORKERS; worker++)
-        assert_in_range(held_by(worker, WORKERS), 6, 10);
+        assert_in_range(held_by(worker, WORKERS), 7, 9);
     run(100, 500, 32, WORKERS);
     assert_int_equal(run(1000, 500, 32, WORKERS), 0);
 }

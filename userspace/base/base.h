@@ -32,6 +32,14 @@ static inline void counter_add(counter_t *counter, uint64_t amount)
     STORE_RELAXED(counter, LOAD_RELAXED(counter) + amount);
 }
 
+/* The empty statement is a side effect. Without one, GCC takes a function that only prefetches to
+ * be pure, and deletes the calls to it. */
+static inline void prefetch(const void *address)
+{
+    __builtin_prefetch(address);
+    __asm__ volatile("");
+}
+
 static inline uint64_t min_u64(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;

@@ -5,12 +5,16 @@
 #define FEWEST_KEYS_PER_WORKER 64
 /* A window grows until it shows something, since a longer one resolves a smaller imbalance. Past
  * this it is halved, so that the present outweighs the past. */
-#define LONGEST_WINDOW_NS (40 * NS_PER_MS)
+#define LONGEST_WINDOW_NS (80 * NS_PER_MS)
 /* Load this thin needs no balancing. */
 #define LONGEST_THIN_WINDOW_NS NS_PER_S
 #define TOLERATED_EXCESS 0.10
 #define SETTLED_EXCESS 0.03
 #define NOISE_DEVIATIONS 4
+/* The first moves rest on few requests. While more come in, a proven imbalance is held to a
+ * stricter standard; but only for so long, or chance alone would keep partitions moving. */
+#define REFINING_NS (150 * NS_PER_MS)
+#define REFINING_DEVIATIONS 2
 
 struct tally {
     uint64_t loads[UINT8_MAX + 1];
@@ -58,7 +62,7 @@ static void shorten_window(struct balancer *balancer, uint64_t now_ns)
 static int choose_move(const struct balancer *balancer, const struct tally *tally)
 {
     double most = (double)tally->loads[tally->busiest];
-    double room = most - (double)tally->loads[tally->idlest] - NOISE_DEVIATIONS * sqrt(most);
+    double room = most - (double)tally->loads[tally->idlest] - REFINING_DEVIATIONS * sqrt(most);
     uint64_t heaviest = 0;
     int chosen = BALANCER_NONE;
 
@@ -120,9 +124,14 @@ unsigned balancer_judge(struct balancer *balancer, unsigned workers, uint64_t no
     balancer->hot_partition =
         (double)balancer->loads[heaviest] > limit ? (int)heaviest : BALANCER_NONE;
     if ((double)tally.loads[tally.busiest] <= limit) {
+        bool refining =
+            now_ns < balancer->refine_until_ns &&
+            (double)tally.loads[tally.busiest] > mean + REFINING_DEVIATIONS * sqrt(mean);
+        unsigned moves = refining ? level(balancer, &tally, workers, mean) : 0;
+
         balancer->suspect = BALANCER_NONE;
         shorten_window(balancer, now_ns);
-        return 0;
+        return moves;
     }
     /* A worker catching up after a pause looks busy once, so it must look busy in a fresh window.
      */
@@ -134,6 +143,8 @@ unsigned balancer_judge(struct balancer *balancer, unsigned workers, uint64_t no
 
     unsigned moves = level(balancer, &tally, workers, mean);
 
+    if (moves > 0)
+        balancer->refine_until_ns = now_ns + REFINING_NS;
     shorten_window(balancer, now_ns);
     return moves;
 }

@@ -8,7 +8,7 @@ struct balancer {
     unsigned partitions;
     uint8_t owners[STORE_MAX_PARTITIONS]; /* as they should be */
     uint64_t loads[STORE_MAX_PARTITIONS]; /* keys executed in the present window */
-    uint64_t window_start_ns;
+    uint64_t window_start_ns, refine_until_ns;
     int suspect;       /* the worker that was overloaded at the last look */
     int hot_partition; /* one that exceeds a worker's fair share by itself */
 };

@@ -22,11 +22,11 @@ static unsigned gather(const struct partition *partition, const struct pool *poo
 
         candidates[count] = (struct candidate){address, 0};
         address += record_log_bytes(record);
-        __builtin_prefetch(record_at(pool, address));
+        prefetch(record_at(pool, address));
         if (record->dead)
             continue;
         candidates[count].hash = index_hash(partition->index.seed, record->key, record->key_bytes);
-        __builtin_prefetch(index_home(&partition->index, candidates[count].hash), 1);
+        prefetch(index_home(&partition->index, candidates[count].hash));
         bytes += record_item_bytes(record);
     }
     return count;

@@ -172,7 +172,7 @@ static void split(struct index *index, struct grant *grant)
     *added = *parent;
     for (const struct bucket *bucket = &old; bucket; bucket = index_next(index, bucket))
         for (unsigned m = bucket_used(bucket); m; m &= m - 1)
-            __builtin_prefetch(record_at(grant->pool, bucket_address(bucket, __builtin_ctz(m))));
+            prefetch(record_at(grant->pool, bucket_address(bucket, __builtin_ctz(m))));
     while (take_last(index, &old, &entry)) {
         const struct record *record = record_at(grant->pool, entry.address);
         uint64_t hash = index_hash(index->seed, record->key, record->key_bytes);

@@ -1,6 +1,8 @@
 /* Reading items. */
 #include "store/lookup.h"
 
+#define PREFETCHED_LINES 5
+
 uint64_t store_hash(const struct store_worker *worker, const char *key, size_t length)
 {
     return index_hash(worker->seed, key, length);
@@ -11,7 +13,7 @@ void store_prefetch_index(struct store_worker *worker, const struct store_key *k
     const struct index *index = &worker->partitions[key->partition].index;
 
     if (LIKELY(index->homes.count))
-        __builtin_prefetch(index_home(index, key->hash));
+        prefetch(index_home(index, key->hash));
 }
 
 void store_prefetch_item(struct store_worker *worker, const struct store_key *key)
@@ -26,10 +28,11 @@ void store_prefetch_item(struct store_worker *worker, const struct store_key *ke
     if (lanes) {
         const char *record = worker->pool->base + bucket_address(home, __builtin_ctz(lanes));
 
-        __builtin_prefetch(record);
-        __builtin_prefetch(record + CACHE_LINE_BYTES);
+        /* Its length is not known yet. This much covers a typical item. */
+        for (unsigned line = 0; line < PREFETCHED_LINES; line++)
+            prefetch(record + line * CACHE_LINE_BYTES);
     } else if (home->next) {
-        __builtin_prefetch(index_next(index, home));
+        prefetch(index_next(index, home));
     }
 }
 

@@ -18,7 +18,7 @@ static unsigned gather_crawl(struct partition *partition, const struct pool *poo
 
     do {
         homes[home_count] = index_scan(index, &partition->crawl.cursor);
-        __builtin_prefetch(homes[home_count++]);
+        prefetch(homes[home_count++]);
     } while (home_count < CRAWL_STEP_BUCKETS && partition->crawl.cursor != 0);
     for (unsigned i = 0; i < home_count; i++) {
         for (struct bucket *bucket = homes[i]; bucket; bucket = index_next(index, bucket)) {
@@ -28,7 +28,7 @@ static unsigned gather_crawl(struct partition *partition, const struct pool *poo
                     return count;
                 }
                 addresses[count] = bucket_address(bucket, __builtin_ctz(m));
-                __builtin_prefetch(record_at(pool, addresses[count++]));
+                prefetch(record_at(pool, addresses[count++]));
             }
         }
     }

@@ -31,8 +31,8 @@ static unsigned receive_from(struct xsk_port *port, unsigned queue, struct xsk_d
     for (uint32_t i = 0; i < count; i++) {
         const uint8_t *frame = area + xsk_ring_cons__rx_desc(&lane->rx, first + i)->addr;
 
-        __builtin_prefetch(frame);
-        __builtin_prefetch(frame + CACHE_LINE_BYTES);
+        prefetch(frame);
+        prefetch(frame + CACHE_LINE_BYTES);
     }
     for (uint32_t i = 0; i < count; i++) {
         const struct xdp_desc *frame = xsk_ring_cons__rx_desc(&lane->rx, first + i);

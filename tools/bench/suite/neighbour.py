@@ -3,10 +3,16 @@
 The suite sends this file's text to the server's host, so it imports nothing of ours.
 """
 
+import contextlib
+import os
 import time
+from pathlib import Path
 
 
 def main() -> None:
+    # With autogroup, a session is weighed as a whole, and this job is alone in its session.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(os.nice(0)))
     done, next_report = 0, 0.0
     while True:
         sum(range(2000))

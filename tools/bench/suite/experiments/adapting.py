@@ -15,7 +15,7 @@ from .targets import race
 
 HOT_WORKERS = 4
 HOT_INTERVAL_S, HOT_MOVE_S, HOT_RUN_S, HOT_DEADLINE_S = 0.025, 0.5, 2, 0.1
-RAMP_SHARES = (0.02, 0.15, 0.4, 0.65, 0.9, 0.65, 0.4, 0.15, 0.02, 0.02)
+RAMP_SHARES = (0.02, 0.1, 0.25, 0.45, 0.65, 0.45, 0.25, 0.1, 0.02, 0.02)
 RAMP_INTERVAL_S, RAMP_RUN_S = 0.25, 5
 SETTLE_STEP_S, SETTLE_IDLE_STEPS = 0.5, 5
 
@@ -143,7 +143,7 @@ def ramp(runner: Runner) -> Section:
     }
     return Section(
         "Only the cores it needs",
-        "Poisson arrivals over TCP rise from 2% to 90% of the peak and fall again, while a job at "
+        "Poisson arrivals over TCP rise from 2% to 65% of the peak and fall again, while a job at "
         "nice 19 uses what is left of the last worker's core. On two cores the client runs there "
         "too. Settling is timed separately, from the end of half a second at peak load.",
         plots={"ramp": draw(panels)},
