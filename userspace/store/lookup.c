@@ -1,7 +1,7 @@
 /* Reading items. */
 #include "store/lookup.h"
 
-#define PREFETCHED_LINES 5
+#define PREFETCHED_LINES 4
 
 uint64_t store_hash(const struct store_worker *worker, const char *key, size_t length)
 {
@@ -22,17 +22,18 @@ void store_prefetch_item(struct store_worker *worker, const struct store_key *ke
 
     if (UNLIKELY(!index->homes.count))
         return;
-    const struct bucket *home = index_home(index, key->hash);
-    unsigned lanes = bucket_match(home, index_tag(key->hash));
+    for (const struct bucket *bucket = index_home(index, key->hash); bucket;
+         bucket = index_next(index, bucket)) {
+        unsigned lanes = bucket_match(bucket, index_tag(key->hash));
 
-    if (lanes) {
-        const char *record = worker->pool->base + bucket_address(home, __builtin_ctz(lanes));
+        if (!lanes)
+            continue;
+        const char *record = worker->pool->base + bucket_address(bucket, __builtin_ctz(lanes));
 
         /* Its length is not known yet. This much covers a typical item. */
         for (unsigned line = 0; line < PREFETCHED_LINES; line++)
             prefetch(record + line * CACHE_LINE_BYTES);
-    } else if (home->next) {
-        prefetch(index_next(index, home));
+        return;
     }
 }
 
