@@ -7,7 +7,7 @@ struct spin {
     uint64_t idle_since_ns; /* 0 while there is work */
     uint64_t budget_ns;
     uint64_t yield_at_ns;
-    uint64_t banned_until_ns;
+    uint64_t wary_until_ns, banned_until_ns;
 };
 
 /* After a turn that found work. `limit_ns` is the most that it may ever poll for. */
