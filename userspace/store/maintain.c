@@ -2,7 +2,6 @@
 #include "store/evict.h"
 #include "store/reclaim.h"
 
-#define CRAWL_STEP_BUCKETS 2
 #define CRAWL_STEP_RECORDS 64
 /* After a pass that found little, a worker reads no more than this many items a second. */
 #define IDLE_CRAWL_ITEMS_PER_S 1000000
@@ -13,23 +12,17 @@ static unsigned gather_crawl(struct partition *partition, const struct pool *poo
                              uint64_t *addresses)
 {
     const struct index *index = &partition->index;
-    struct bucket *homes[CRAWL_STEP_BUCKETS];
-    unsigned home_count = 0, count = 0;
+    unsigned count = 0;
 
-    do {
-        homes[home_count] = index_scan(index, &partition->crawl.cursor);
-        prefetch(homes[home_count++]);
-    } while (home_count < CRAWL_STEP_BUCKETS && partition->crawl.cursor != 0);
-    for (unsigned i = 0; i < home_count; i++) {
-        for (struct bucket *bucket = homes[i]; bucket; bucket = index_next(index, bucket)) {
-            for (unsigned m = bucket_used(bucket); m; m &= m - 1) {
-                if (count == CRAWL_STEP_RECORDS) {
-                    partition->crawl.earliest_s = 1; /* the rest wait for the next pass */
-                    return count;
-                }
-                addresses[count] = bucket_address(bucket, __builtin_ctz(m));
-                prefetch(record_at(pool, addresses[count++]));
+    for (struct bucket *bucket = index_scan(index, &partition->crawl.cursor); bucket;
+         bucket = index_next(index, bucket)) {
+        for (unsigned m = bucket_used(bucket); m; m &= m - 1) {
+            if (count == CRAWL_STEP_RECORDS) {
+                partition->crawl.earliest_s = 1; /* the rest wait for the next pass */
+                return count;
             }
+            addresses[count] = bucket_address(bucket, __builtin_ctz(m));
+            prefetch(record_at(pool, addresses[count++]));
         }
     }
     return count;

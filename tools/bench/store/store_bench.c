@@ -17,6 +17,7 @@
 #define OPERATIONS 1000000
 #define EXPIRING_ITEMS 1000000
 #define PAUSE_MEGABYTES 128
+#define FLUSHES 25
 #define BATCH 16
 #define BIN_NS 10
 #define BINS 100000
@@ -156,8 +157,17 @@ static void measure_pauses(void)
         timed_turn(&bench, &timings, i % 3 == 0,
                    i % 3 == 0 ? bench.written++ : recent_number(&bench, 100000));
     report("evicting and promoting", &timings);
-    store_flush(bench.worker, 0);
-    run_while_busy(&bench, &timings);
+    /* One flush is freed in too few turns to have a p99.9. */
+    for (unsigned flush = 0; flush < FLUSHES; flush++) {
+        for (unsigned i = 0; flush > 0 && i < OPERATIONS; i++) {
+            struct named_key key;
+
+            name_key(&bench, &key, bench.written++);
+            set(&bench, &key.key);
+        }
+        store_flush(bench.worker, 0);
+        run_while_busy(&bench, &timings);
+    }
     report("freeing after flush_all", &timings);
     bench.expires_s = START_S + 1;
     for (unsigned i = 0; i < EXPIRING_ITEMS; i++)
