@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from harness import BACKENDS, wait_until
+from harness import BACKENDS, storage_request, wait_until
 
 STORED = b"STORED\r\n"
 
@@ -100,3 +100,23 @@ def test_a_request_that_ends_a_sleep_is_dated_when_it_came(start_server, io):
     closed = time.monotonic()
     # On a machine so slow that the first second passed before the request, it closes at once.
     assert closed - sent >= 1 or closed - sent < 0.2
+
+
+def test_readers_cannot_pin_the_cache_through_appends(start_server):
+    server = start_server("-m", 16, workers=1)
+    good = server.connect()
+    for key in store_values(good, 12, 40_000):
+        reader = server.connect(receive_buffer=4096)
+        reader.exchange(b"get %s\r\n" % key * 400, b"VALUE")
+        gets = None
+
+        def reader_is_stuck():
+            nonlocal gets
+            time.sleep(0.02)
+            before, gets = gets, good.stats()["cmd_get"]
+            return before == gets
+
+        wait_until(reader_is_stuck, "the reader's socket to fill")
+        good.exchange(storage_request(key, bytes(1_000_000), verb=b"append"), STORED)
+        good.exchange(b"delete %s\r\n" % key, b"DELETED\r\n")
+    wait_until(lambda: good.stats()["stalled_closes"] > 0, "a reader to be closed")

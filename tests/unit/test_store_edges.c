@@ -123,6 +123,49 @@ static void a_huge_value_is_joined_without_a_copy(void **state)
     assert_memory_equal(start, "ends", sizeof(start));
 }
 
+static void prepending_under_a_reader_wastes_no_pages(void **state)
+{
+    struct value extra = {.parts = {SLICE("y")}, .length = 1};
+    struct item_meta meta = {0};
+    struct rig_key key;
+    struct item item;
+    char before[2], after[2];
+
+    (void)state;
+    open_default(16, 1);
+    set_range(7, 1, 1, 40000);
+    struct store_worker *holder = rig_key(rig.store, &key, 7, 20);
+    uint64_t pages_used = rig_stats(&rig).pages_used;
+
+    for (unsigned i = 0; i < 1000; i++) {
+        assert_int_equal(store_find(holder, &key.key, &item), STORE_HIT);
+        struct value read = item.value;
+
+        chain_retain(read.chain);
+        value_copy(&read, before, sizeof(before));
+        extra.parts[0].bytes = &"abc"[i % 3];
+        assert_int_equal(store_extend(holder, &key.key, &item, &meta, &extra, true), STORE_OK);
+        value_copy(&read, after, sizeof(after));
+        assert_memory_equal(before, after, sizeof(after));
+        chain_release(holder, read.chain);
+    }
+    assert_int_equal(rig_stats(&rig).pages_used, pages_used + 1);
+}
+
+static void a_value_larger_than_the_small_queue_is_kept(void **state)
+{
+    (void)state;
+    open_default(16, 1);
+    for (unsigned pass = 0; pass < 2; pass++) {
+        set_range(100, 20000, 1, 1000);
+        get_range(100, 20000, 1);
+    }
+    set_range(7, 1, 1, MIB(4));
+    set_range(100000, 1000, 1, 1000);
+    rig_settle(&rig);
+    assert_true(rig_get(&rig, 7));
+}
+
 static void one_partition_can_use_all_the_memory(void **state)
 {
     (void)state;
@@ -393,6 +436,8 @@ int main(void)
         EDGE(two_megabytes_serve_four_workers),
         EDGE(many_workers_store_large_values),
         EDGE(a_huge_value_is_joined_without_a_copy),
+        EDGE(prepending_under_a_reader_wastes_no_pages),
+        EDGE(a_value_larger_than_the_small_queue_is_kept),
         EDGE(one_partition_can_use_all_the_memory),
         EDGE(dead_records_do_not_push_out_live_ones),
         EDGE(memory_follows_the_writes),

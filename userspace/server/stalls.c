@@ -66,6 +66,17 @@ static void close_stalled(struct clients *clients, struct client *client)
     clients_condemn(clients, client);
 }
 
+/* A reader of a value also holds what is later appended to it, which no budget has counted. Dead
+ * records alone never come to this much. */
+static bool much_memory_is_orphaned(const struct store *store)
+{
+    struct store_stats stats;
+
+    store_read_stats(store, &stats);
+    return stats.pages_used * stats.page_bytes >
+           stats.item_bytes + stats.index_bytes + stats.budget_bytes / 2;
+}
+
 bool stalls_relieve(struct clients *clients, uint64_t now_ns)
 {
     struct transit *transit = &clients->server->engine->transit;
@@ -74,7 +85,8 @@ bool stalls_relieve(struct clients *clients, uint64_t now_ns)
     struct buffer stalled = {0};
     uint64_t held_bytes = survey(clients, now_ns, &stalled);
     size_t count = buffer_length(&stalled) / sizeof(struct candidate);
-    bool short_of_memory = refused || held_bytes > budget_bytes;
+    bool short_of_memory = refused || held_bytes > budget_bytes ||
+                           (count > 0 && much_memory_is_orphaned(clients->server->engine->store));
 
     if (short_of_memory && count > 0) {
         struct candidate *candidates = (struct candidate *)buffer_bytes(&stalled);

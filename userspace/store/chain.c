@@ -157,6 +157,27 @@ static struct chain_link join(struct pool *pool, struct chain_link front, struct
     return front;
 }
 
+/* Puts a copy in the place of a first page that has readers. */
+static struct page *unshare_first(struct chain_link *link, struct grant *grant)
+{
+    struct pool *pool = grant->pool;
+    struct page *shared = &pool->pages[link->first], *copy = grant_take(grant);
+    uint32_t next = LOAD_RELAXED(&shared->next), end = LOAD_RELAXED(&shared->end);
+
+    copy->begin = shared->begin;
+    STORE_RELAXED(&copy->end, end);
+    STORE_RELAXED(&copy->next, next);
+    memcpy(page_memory(pool, copy->number) + copy->begin,
+           page_memory(pool, shared->number) + copy->begin, end - copy->begin);
+    if (next == NO_PAGE)
+        link->last = copy->number;
+    else
+        chain_retain((struct chain *)&pool->pages[next]);
+    link->first = copy->number;
+    pages_release(pool, shared->number);
+    return copy;
+}
+
 void link_prepend(struct chain_link *link, struct grant *grant, const struct value *value)
 {
     struct pool *pool = grant->pool;
@@ -165,8 +186,10 @@ void link_prepend(struct chain_link *link, struct grant *grant, const struct val
 
     if (value->length == 0)
         return;
-    /* A reader finds its start in the first page, so that moves only if there is no reader. */
-    if (first->begin >= value->length && atomic_load(&first->references) == 1) {
+    if (first->begin >= value->length) {
+        /* A reader finds its start in the first page, so that may not move under it. */
+        if (atomic_load(&first->references) > 1)
+            first = unshare_first(link, grant);
         first->begin -= value->length;
         value_copy(value, page_memory(pool, first->number) + first->begin, value->length);
         link->length += value->length;

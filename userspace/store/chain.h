@@ -2,7 +2,7 @@
  *
  * A chain is a list of pages, each counting the references to it. A `struct chain` is its first
  * page, and whoever holds one knows its length. So bytes may be added after the end, and pages put
- * before the start, without disturbing a reader: joining copies nothing that is in a chain. */
+ * before the start, without disturbing a reader: joining copies at most one of its pages. */
 #pragma once
 #include "store/record.h"
 

@@ -32,6 +32,12 @@ HOT_INLINE bool fits_in_place(const struct pool *pool, const struct plan *plan)
            plan->head_bytes + length_bytes <= pool_room_at(pool, slot_address(plan->slot));
 }
 
+/* Such a value would put the small queue over its share by itself, and be evicted at once. */
+static bool outweighs_small_queue(const struct store_worker *worker, uint32_t value_bytes)
+{
+    return value_bytes > LOAD_RELAXED(&worker->store->budget_bytes) / 16;
+}
+
 HOT_INLINE struct plan make_plan(struct store_worker *worker, const struct store_key *key,
                                  struct item_meta *meta, struct slot slot, uint32_t value_bytes)
 {
@@ -55,6 +61,11 @@ HOT_INLINE struct plan make_plan(struct store_worker *worker, const struct store
     } else {
         plan.queue = index_has_ghost(&partition->index, key->hash) ? QUEUE_MAIN : QUEUE_SMALL;
         plan.pages = index_pages_needed(&partition->index, key->hash);
+    }
+    if (UNLIKELY(chained) && plan.queue == QUEUE_SMALL &&
+        outweighs_small_queue(worker, value_bytes)) {
+        plan.queue = QUEUE_MAIN;
+        plan.in_place = false;
     }
     if (!plan.in_place)
         plan.pages += fifo_pages_needed(&partition->queues[plan.queue], worker->pool,
