@@ -10,7 +10,10 @@
 
 #define SUBMISSION_ENTRIES 256
 #define COMPLETION_ENTRIES 2048
-#define RECEIVE_BUFFERS 128
+/* The kernel uses buffers in rotation, so only as many circulate as have been needed at once. That
+ * keeps them in cache, and the rest untouched. */
+#define RECEIVE_BUFFERS 256
+#define FIRST_RECEIVE_BUFFERS 4
 #define TINY_ENTRIES 4
 #define BUFFER_GROUP 0
 #define GATHERED_SENDS 16
@@ -36,7 +39,7 @@ struct uring {
     struct io_uring_buf_ring *buffer_ring;
     char *buffers;
     size_t mapped_bytes;
-    unsigned buffer_count;
+    unsigned buffer_count, buffers_in_use;
     /* The kernel copies these when they are submitted. */
     struct {
         struct msghdr message;
@@ -168,6 +171,8 @@ static void report(struct uring *uring, struct completion completion)
 
     switch (completion.user_data & OPERATION_MASK) {
     case OPERATION_RECEIVE:
+        if (result == -ENOBUFS && uring->buffers_in_use < uring->buffer_count)
+            provide_buffer(uring, uring->buffers_in_use++);
         if (result == -ENOBUFS || result == -ECANCELED || result == -EINTR)
             result = -EAGAIN;
         uring->io.handlers.received(object, buffer_at(uring, buffer_id), result, more);
@@ -238,8 +243,8 @@ static int register_buffers(struct uring *uring, unsigned count)
     uring->buffers = memory + ring_bytes;
     uring->mapped_bytes = bytes;
     uring->buffer_count = count;
-    for (unsigned id = 0; id < count; id++)
-        provide_buffer(uring, id);
+    while (uring->buffers_in_use < FIRST_RECEIVE_BUFFERS)
+        provide_buffer(uring, uring->buffers_in_use++);
 
     struct io_uring_buf_reg registration = {
         .ring_addr = (uintptr_t)memory,
