@@ -100,6 +100,9 @@ def test_hundreds_of_stalled_transfers_cost_bounded_memory(start_server, rung, i
     for _ in range(20):
         uploads = {client: send_what_fits(client, rest) for client, rest in uploads.items() if rest}
         check_served(good, rounds=5)
+    # Large values too must get past the crowd, most of which is still waiting afterwards.
+    assert good.set(b"large", megabyte(2)) == STORED and good.get(b"large") == megabyte(2)
+    assert good.stats()["stalled_closes"] < 200
     wait_until(lambda: good.stats()["stalled_closes"] > 0, "a stalled connection to be closed")
 
     # Waiting behind stalled transfers even once in ten requests would exceed this.

@@ -49,13 +49,30 @@ static void waiters_leave_room_for_newcomers(void **state)
     assert_false(transit_admit(&transit, 1, TRANSIT_AHEAD) || transit.refused);
     while (transit_admit(&transit, 1, TRANSIT_WAITED))
         admitted++;
-    assert_true(admitted == 12 && transit.refused);
+    assert_true(admitted == 10 && transit.refused);
+    assert_true(transit_admit(&transit, 2, TRANSIT_FAVOURED));
     assert_true(transit_admit(&transit, 2, TRANSIT_UPLOAD));
     assert_false(transit_admit(&transit, 1, TRANSIT_UPLOAD));
     assert_true(transit_admit(&transit, 2, TRANSIT_FRESH));
     assert_false(transit_admit(&transit, 1, TRANSIT_FRESH));
     transit_release(&transit, 12);
     assert_true(transit_admit(&transit, 16, TRANSIT_WAITED));
+}
+
+static void the_latest_waiters_and_proven_clients_are_favoured(void **state)
+{
+    struct transit transit = {.budget_bytes = 16};
+
+    (void)state;
+    for (unsigned round = 0; round < 300; round++) {
+        uint8_t ticket = transit_take_ticket(&transit);
+
+        assert_int_not_equal(ticket, 0);
+        for (unsigned later = 0; later < 7; later++, transit_take_ticket(&transit))
+            assert_int_equal(transit_waiter_claim(&transit, ticket, false),
+                             later < 4 ? TRANSIT_FAVOURED : TRANSIT_WAITED);
+        assert_int_equal(transit_waiter_claim(&transit, ticket, true), TRANSIT_FAVOURED);
+    }
 }
 
 static struct {
@@ -205,6 +222,7 @@ int main(void)
         cmocka_unit_test(an_inbox_gives_the_oldest_first),
         cmocka_unit_test(a_histogram_is_exact_at_powers_of_two),
         cmocka_unit_test(waiters_leave_room_for_newcomers),
+        cmocka_unit_test(the_latest_waiters_and_proven_clients_are_favoured),
         cmocka_unit_test_setup_teardown(a_long_reply_goes_out_as_room_comes, set_up, tear_down),
         cmocka_unit_test_setup_teardown(one_turn_sends_a_bounded_number, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_reply_that_cannot_leave_is_dropped_and_counted, set_up,

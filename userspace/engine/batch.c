@@ -126,7 +126,7 @@ static enum session_status run_next(struct lane *lane, struct exchange *exchange
     size_t before = output_length(output);
     enum execute_status status =
         LIKELY(command_has_partition(command))
-            ? lane_execute(lane, command, true, &lane->counters.keys_local, output)
+            ? lane_execute(lane, exchange, command, true, &lane->counters.keys_local, output)
             : execute_on_session(&lane->executor, &exchange->session->parser, command, output);
 
     if (UNLIKELY(status == EXECUTE_RETRY))

@@ -67,6 +67,17 @@ void exchange_free_spares(struct lane *lane);
 size_t exchange_footprint(const struct exchange *exchange);
 struct group *exchange_group(struct exchange *exchange, unsigned index);
 
+/* What a command whose turn has come may take of the transit budget; `first` on its first try. */
+static inline enum transit_claim exchange_claim(const struct lane *lane,
+                                                const struct exchange *exchange,
+                                                const struct command *command,
+                                                enum transit_claim first)
+{
+    if (LIKELY(command->ticket == 0))
+        return first;
+    return transit_waiter_claim(lane->executor.transit, command->ticket, exchange->session->proven);
+}
+
 /* Resumes the session after a pause that grows with each fruitless try. */
 void exchange_defer(struct lane *lane, struct exchange *exchange);
 /* Resumes the sessions whose pause is over, and says how many. */

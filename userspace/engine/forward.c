@@ -26,8 +26,8 @@ void group_execute(struct lane *lane, struct group *group)
 
         if (before >= group->output_limit_bytes || !lane_holds(lane, command))
             return;
-        group->status =
-            lane_execute(lane, command, group->executed == group->leader, keys, &group->output);
+        group->status = lane_execute(lane, group->exchange, command,
+                                     group->executed == group->leader, keys, &group->output);
         if (group->status == EXECUTE_RETRY)
             return;
         group->reply_bytes[group->executed++] = output_length(&group->output) - before;

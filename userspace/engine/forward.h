@@ -30,15 +30,17 @@ static inline void lane_prefetch(struct lane *lane, const struct command *comman
 }
 
 /* Runs a command whose partition the lane holds. It `leads` if every earlier reply is out. */
-static inline enum execute_status lane_execute(struct lane *lane, struct command *command,
-                                               bool leads, counter_t *keys, struct output *output)
+static inline enum execute_status lane_execute(struct lane *lane, const struct exchange *exchange,
+                                               struct command *command, bool leads, counter_t *keys,
+                                               struct output *output)
 {
-    enum transit_claim claim = command->waited ? TRANSIT_WAITED : TRANSIT_FRESH;
-    enum execute_status status =
-        execute_on_partition(&lane->executor, command, leads ? claim : TRANSIT_AHEAD, output);
+    enum transit_claim claim =
+        leads ? exchange_claim(lane, exchange, command, TRANSIT_FRESH) : TRANSIT_AHEAD;
+    enum execute_status status = execute_on_partition(&lane->executor, command, claim, output);
 
     if (UNLIKELY(status == EXECUTE_RETRY)) {
-        command->waited |= leads;
+        if (leads && command->ticket == 0)
+            command->ticket = transit_take_ticket(lane->executor.transit);
     } else if (LIKELY(command->scope == SCOPE_KEY)) {
         counter_add(keys, 1);
         counter_add(&lane->partition_keys[command->partition], 1);

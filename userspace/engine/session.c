@@ -9,6 +9,7 @@ void session_init(struct session *session, const struct engine *engine, bool dat
 {
     parser_init(&session->parser, &engine->config.execute.parser, datagram);
     session->exchange = NULL;
+    session->proven = false;
     session->resume = resume;
 }
 
@@ -171,6 +172,7 @@ bool session_rest(struct session *session, struct lane *lane)
             return false;
         exchange_release(lane, exchange);
         session->exchange = NULL;
+        session->proven = true;
     }
     return parser_at_boundary(&session->parser);
 }

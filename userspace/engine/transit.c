@@ -1,5 +1,19 @@
 #include "engine/transit.h"
 
+#define FAVOURED_TICKETS 4
+
+uint8_t transit_take_ticket(struct transit *transit)
+{
+    return atomic_fetch_add(&transit->tickets, 1) % UINT8_MAX + 1;
+}
+
+enum transit_claim transit_waiter_claim(const struct transit *transit, uint8_t ticket, bool proven)
+{
+    unsigned later_tickets = (LOAD_RELAXED(&transit->tickets) - ticket) % UINT8_MAX;
+
+    return proven || later_tickets < FAVOURED_TICKETS ? TRANSIT_FAVOURED : TRANSIT_WAITED;
+}
+
 bool transit_admit(struct transit *transit, uint64_t bytes, enum transit_claim claim)
 {
     if (claim == TRANSIT_AHEAD)

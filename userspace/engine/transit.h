@@ -8,10 +8,11 @@
 enum transit_claim {
     /* A reply that must wait for earlier ones would hold memory that they may need. */
     TRANSIT_AHEAD = 0,
-    /* A repeated attempt leaves room, so that a crowd of stalled clients cannot keep a new one
-     * waiting behind it. */
-    TRANSIT_WAITED = 6,
-    /* So do uploads, so that slow ones cannot keep replies waiting. */
+    /* Repeated attempts leave room, so that a crowd of stalled clients cannot keep others waiting
+     * behind it. Those that are less likely to be of that crowd leave less. */
+    TRANSIT_WAITED = 5,
+    TRANSIT_FAVOURED = 6,
+    /* Slow uploads must not keep replies waiting. */
     TRANSIT_UPLOAD = 7,
     TRANSIT_FRESH = 8,
 };
@@ -21,7 +22,13 @@ struct transit {
     _Atomic uint64_t used_bytes;
     /* Set on a refusal; cleared by whoever closes stalled connections. */
     _Atomic bool refused;
+    _Atomic uint32_t tickets;
 };
+
+/* For a transfer that has to wait. Never 0. They repeat, which only favours a few more waiters. */
+uint8_t transit_take_ticket(struct transit *transit);
+/* The latest few waiters are favoured, and so is a client that is `proven` to finish requests. */
+enum transit_claim transit_waiter_claim(const struct transit *transit, uint8_t ticket, bool proven);
 
 bool transit_admit(struct transit *transit, uint64_t bytes, enum transit_claim claim);
 

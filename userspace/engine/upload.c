@@ -24,13 +24,15 @@ void upload_release(struct lane *lane, struct upload *upload)
     upload->admitted_bytes = 0;
 }
 
-static bool admit(struct lane *lane, struct upload *upload, struct command *command)
+static bool admit(struct lane *lane, struct exchange *exchange, struct command *command)
 {
+    struct upload *upload = &exchange->upload;
+
     if (upload->admitted_bytes > 0 || command->upload_failed)
         return true;
     if (!transit_admit(lane->executor.transit, command->value.length,
-                       command->waited ? TRANSIT_WAITED : TRANSIT_UPLOAD)) {
-        command->waited = true;
+                       exchange_claim(lane, exchange, command, TRANSIT_UPLOAD))) {
+        command->ticket = command->ticket ?: transit_take_ticket(lane->executor.transit);
         return false;
     }
     upload->admitted_bytes = command->value.length;
@@ -48,7 +50,7 @@ enum session_status upload_advance(struct lane *lane, struct exchange *exchange)
         enum store_status status = STORE_OK;
         size_t taken = offered;
 
-        if (!admit(lane, upload, command))
+        if (!admit(lane, exchange, command))
             return SESSION_DEFERRED;
         if (!command->upload_failed)
             status = chain_append(lane->executor.store, &upload->chain, buffer_bytes(backlog),

@@ -148,7 +148,7 @@ struct command {
     uint8_t scope;      /* enum command_scope */
     bool upload;        /* the value follows in the stream; see parser_finish_upload() */
     bool upload_failed; /* there was no memory for it, and its bytes were skipped */
-    bool waited;        /* it has been told to retry before */
+    uint8_t ticket;     /* its place among those that wait for memory; 0 until it has to */
 
     uint8_t operation; /* enum operation */
     uint8_t dialect;   /* enum dialect */
