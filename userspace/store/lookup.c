@@ -1,7 +1,7 @@
 /* Reading items. */
 #include "store/lookup.h"
 
-#define PREFETCHED_LINES 4
+#define TINY_ITEM_BYTES 96
 
 uint64_t store_hash(const struct store_worker *worker, const char *key, size_t length)
 {
@@ -16,9 +16,19 @@ void store_prefetch_index(struct store_worker *worker, const struct store_key *k
         prefetch(index_home(index, key->hash));
 }
 
+/* An item's length is not known before it is read, and a needless prefetch displaces a useful one.
+ */
+static unsigned typical_item_lines(const struct partition *partition)
+{
+    return LOAD_RELAXED(&partition->item_bytes) <= LOAD_RELAXED(&partition->items) * TINY_ITEM_BYTES
+               ? 2
+               : 4;
+}
+
 void store_prefetch_item(struct store_worker *worker, const struct store_key *key)
 {
     const struct index *index = &worker->partitions[key->partition].index;
+    unsigned lines = typical_item_lines(&worker->partitions[key->partition]);
 
     if (UNLIKELY(!index->homes.count))
         return;
@@ -30,8 +40,7 @@ void store_prefetch_item(struct store_worker *worker, const struct store_key *ke
             continue;
         const char *record = worker->pool->base + bucket_address(bucket, __builtin_ctz(lanes));
 
-        /* Its length is not known yet. This much covers a typical item. */
-        for (unsigned line = 0; line < PREFETCHED_LINES; line++)
+        for (unsigned line = 0; line < lines; line++)
             prefetch(record + line * CACHE_LINE_BYTES);
         return;
     }

@@ -33,6 +33,8 @@ from ..findings import (
 from ..runner import Runner
 
 ROUNDS = 9
+# A p99 this short is moved by one stall of the machine, and two close ones need many rounds.
+CLOSE_TAIL_ROUNDS = 25
 OURS, XDP, SOCKETS, THEIRS = "Keysteer", "Keysteer, AF_XDP", "Keysteer, sockets", "memcached"
 UDP_SERVERS = {XDP: KEYSTEER_XDP, SOCKETS: KEYSTEER, THEIRS: MEMCACHED}
 TCP_SERVERS = {OURS: KEYSTEER, THEIRS: MEMCACHED}
@@ -77,7 +79,7 @@ def tcp(runner: Runner) -> Section:
     servers = {OURS: KEYSTEER, THEIRS: MEMCACHED, epoll: KEYSTEER_EPOLL}
     peak = race(runner, servers, TCP)
     rate = 0.5 * runner.peak(MEMCACHED, TCP)
-    paced = race(runner, servers, TCP.at(rate))
+    paced = race(runner, servers, TCP.at(rate), CLOSE_TAIL_ROUNDS)
     tail = ratio(p99, paced[OURS], paced[THEIRS])
     return Section(
         "TCP, one request at a time",
