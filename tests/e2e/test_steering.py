@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import signal
 import socket
 import struct
 
@@ -159,3 +160,18 @@ def test_a_held_port_is_refused_by_name(start_server, held):
     assert second.wait_exit() != 0
     assert f"127.0.0.1:{first.port}" in second.log
     first.udp().exchange(b"mn\r\n", b"MN\r\n")
+
+
+def test_requests_that_beat_accept_need_no_rescue(start_server):
+    """They are unmarked, and come all at once, so that some receives find no buffer."""
+    server = start_server(rung="socket", io="uring", workers=2)
+    for _ in range(5):
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            clients = [server.connect() for _ in range(100)]
+            for client in clients:
+                client.send(b"mn\r\n")
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert {client.read_line() for client in clients} == {b"MN\r\n"}
+    assert server.stats()["sweep_rescues"] == 0

@@ -166,12 +166,13 @@ static void both_ways_of_closing_ring(void **state)
         struct bell bell;
         char byte;
 
+        send_bytes(&connection, SLICE("x"));
         bell_release_lease(steer, 5);
         setsockopt(connection.client, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
         close(connection.client);
         connection.client = -1;
         assert_int_equal(read(connection.server, &byte, 1), reset ? -1 : 0);
-        assert_int_equal(bell_read_mark(steer, 5).end_sequence, connection.first_sequence + 1);
+        assert_int_equal(bell_read_mark(steer, 5).end_sequence, connection.first_sequence + 2);
         assert_int_equal(rig_take_bells(steer, 0, &bell), 1);
         rig_disconnect(steer, &connection);
     }

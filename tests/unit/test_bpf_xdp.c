@@ -191,7 +191,7 @@ static void a_bell_rings_only_for_news_on_a_parked_connection(void **state)
     struct bell bell;
 
     assert_int_not_equal(owner, 0);
-    expect_mark(steer, 3, connection.first_sequence, 0);
+    expect_mark(steer, 3, connection.first_sequence - 1, 0);
     send_next(steer, &connection, GET, "bpf_xdp_tcp_leased");
     expect_mark(steer, 3, connection.first_sequence + GET.length, owner);
     bell_release_lease(steer, 3);
@@ -245,7 +245,7 @@ static void a_late_segment_cannot_mark_a_reused_slot(void **state)
     /* What a hook sees if the slot is given up just after it has looked up the flow. */
     steer->slots[4].mark += steer_mark_pack(1, 0, 0);
     send_next(steer, &new, GET, "bpf_xdp_tcp_unknown");
-    expect_mark(steer, 4, new.first_sequence, 0);
+    expect_mark(steer, 4, new.first_sequence - 1, 0);
     rig_disconnect(steer, &new);
 }
 

@@ -27,8 +27,7 @@ struct client {
     struct client *next_free;
     struct {
         uint64_t sweep, rung_position;
-        uint32_t read_sequence;
-        unsigned owner;
+        uint32_t read_sequence, marked_sequence;
     } sighting;
 } CACHE_ALIGNED;
 

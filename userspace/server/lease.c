@@ -33,7 +33,7 @@ void lease_restart(struct worker *worker, struct client *client)
 {
     if (client->steered)
         bell_reset_mark(worker->server->steer, client->slot,
-                        (struct bell_mark){client_read_sequence(client), worker->index});
+                        (struct bell_mark){client_read_sequence(client) - 1, worker->index});
     lease_hand_over(worker, client);
 }
 
@@ -72,10 +72,14 @@ static void follow_mark(struct worker *worker, struct client *client)
             return;
         }
         STORE_RELAXED(&client->holder, CLIENT_NO_HOLDER);
+        STORE_RELAXED(&worker->letting_go_of, client);
         bell_release_lease(server->steer, slot);
         /* A hook that marked while we held the lease did not ring. */
-        if (LIKELY(bell_read_mark(server->steer, slot).end_sequence == mark.end_sequence) ||
-            !bell_take_lease(server->steer, slot))
+        bool taken_back = bell_read_mark(server->steer, slot).end_sequence != mark.end_sequence &&
+                          bell_take_lease(server->steer, slot);
+
+        atomic_store_explicit(&worker->letting_go_of, NULL, memory_order_release);
+        if (LIKELY(!taken_back))
             return;
     }
 }

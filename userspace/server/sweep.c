@@ -9,24 +9,38 @@
 /* When more sockets are ready than one sweep takes, epoll hands them out in rotation. */
 #define SIGHTING_LIFE_SWEEPS 64
 
-/* True if it was seen before with nothing read since, and its bell is not merely waiting in line.
- */
-static bool is_forgotten(const struct sweep *sweep, struct steer *steer, struct client *client)
+/* A worker can lose its CPU between letting go and its last look at the mark. */
+static bool is_being_let_go(const struct server *server, const struct client *client)
 {
-    unsigned owner = bell_read_mark(steer, client->slot).owner;
+    for (unsigned i = 0; i < server->worker_count; i++) {
+        if (atomic_load(&server->workers[i].letting_go_of) == client)
+            return true;
+    }
+    return false;
+}
+
+/* True if nothing has been read or marked since it was last seen, and no worker is on its way. */
+static bool is_forgotten(const struct sweep *sweep, const struct server *server,
+                         struct client *client)
+{
+    struct bell_mark mark = bell_read_mark(server->steer, client->slot);
     uint32_t read_sequence = client_read_sequence(client);
 
     if (client->sighting.sweep > 0 &&
         sweep->number - client->sighting.sweep < SIGHTING_LIFE_SWEEPS &&
-        client->sighting.read_sequence == read_sequence && client->sighting.owner == owner) {
+        client->sighting.read_sequence == read_sequence &&
+        client->sighting.marked_sequence == mark.end_sequence) {
+        uint64_t heard_position = bell_heard_position(server->steer, mark.owner);
+
         client->sighting.sweep = sweep->number;
-        return (int64_t)(bell_heard_position(steer, owner) - client->sighting.rung_position) >= 0;
+        return (int64_t)(heard_position - client->sighting.rung_position) >= 0 &&
+               !is_being_let_go(server, client);
     }
     client->sighting = (typeof(client->sighting)){
         .sweep = sweep->number,
-        .rung_position = bell_rung_position(steer, owner),
+        .rung_position = bell_rung_position(server->steer, mark.owner),
         .read_sequence = read_sequence,
-        .owner = owner,
+        .marked_sequence = mark.end_sequence,
     };
     return false;
 }
@@ -54,7 +68,7 @@ void sweep_run(struct sweep *sweep, struct clients *clients, bool bells_lost)
 
         if (bell_is_leased(server->steer, client->slot))
             continue;
-        if (!ended && !bells_lost && !is_forgotten(sweep, server->steer, client)) {
+        if (!ended && !bells_lost && !is_forgotten(sweep, server, client)) {
             sweep->suspicious = true;
             continue;
         }

@@ -38,6 +38,7 @@ struct worker {
     CACHE_ALIGNED counter_t busy_ns;
     counter_t backlog_ns; /* busy time, weighted by the requests that were waiting */
     _Atomic uint64_t last_turn_ns;
+    struct client *_Atomic letting_go_of; /* until it has looked at the mark once more */
 
     struct lane *lane;
     struct io *io;

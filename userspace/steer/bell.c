@@ -165,7 +165,7 @@ int bell_register(struct steer *steer, uint32_t slot, int fd, const union socket
         return -errno;
     keys->flow = flow_of(local, peer);
     atomic_store(parked_of(steer, slot), 0);
-    atomic_store(mark_of(steer, slot), steer_mark_pack(ref.generation, owner, *first_sequence));
+    atomic_store(mark_of(steer, slot), steer_mark_pack(ref.generation, owner, *first_sequence - 1));
     error = bpf_map_update_elem(steer->maps.slot_by_cookie, &keys->cookie, &ref, BPF_ANY);
     if (!error && steer->config.with_xdp)
         error = bpf_map_update_elem(steer->maps.slot_by_flow, &keys->flow, &ref, BPF_ANY);

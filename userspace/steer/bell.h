@@ -15,7 +15,8 @@ struct bell {
 };
 
 /* Makes the hooks mark `slot` for an accepted socket. The slot starts leased to the caller, and
- * marked for `owner` at `*first_sequence`, the sequence number of the stream's first byte. Returns
+ * marked for `owner` just short of `*first_sequence`, the sequence number of the stream's first
+ * byte: earlier bytes came unmarked, so no mark may yet look level with what has been read. Returns
  * a negative errno if the socket cannot be steered. One thread registers and unregisters. */
 int bell_register(struct steer *steer, uint32_t slot, int fd, const union socket_address *local,
                   const union socket_address *peer, unsigned owner, uint32_t *first_sequence);
