@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from conftest import (  # noqa: F401
+    certificates,
     cleanup,
     network,
     public_dir,

@@ -81,7 +81,8 @@ STAGES = {
     # Without the module these tests would pass too, by OpenSSL's ciphers.
     "kernel-tls": Stage(
         "grep -qw tls /proc/sys/net/ipv4/tcp_available_ulp && $PYTEST -k kernel_tls "
-        "tests/e2e/tls/test_tls_streams.py tests/e2e/handover/test_tls_connections.py"
+        "tests/e2e/tls/test_tls_streams.py tests/e2e/handover/test_tls_connections.py "
+        "tests/vm/test_kernel_tls.py"
     ),
     "locked-memory": Stage("$PYTEST tests/vm/test_locked_memory.py", ("6.18",)),
     "systemd": Stage(
