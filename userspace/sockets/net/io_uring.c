@@ -138,8 +138,8 @@ static ssize_t uring_send(struct transport *transport, struct io *io, const stru
         slot->message = (struct msghdr){.msg_iov = slot->parts, .msg_iovlen = count};
         io_uring_prep_sendmsg(entry, stream->fd, &slot->message, flags);
     }
-    if (UNLIKELY(stream->is_full))
-        entry->ioprio |= IORING_RECVSEND_POLL_FIRST; /* so that a send of nothing waits too */
+    if (UNLIKELY(count == 0))
+        entry->ioprio |= IORING_RECVSEND_POLL_FIRST; /* or it would succeed on a full socket */
     entry->user_data = tag(stream, OPERATION_SEND);
     return TRANSPORT_PENDING;
 }
