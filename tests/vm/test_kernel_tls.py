@@ -1,6 +1,5 @@
-"""The kernel's TLS can hold the end of a record back from TCP. No way of closing may lose it."""
+"""The kernel's TLS can hold the end of a record back from TCP. An orderly close must send it."""
 
-import contextlib
 import random
 import signal
 import socket
@@ -12,20 +11,7 @@ from handover.conftest import Service
 from harness import BACKENDS, wait_until
 
 VALUE = random.Random(1).randbytes(16_000)
-REPLY = b"VALUE k 0 %d\r\n%s\r\nEND\r\n" % (len(VALUE), VALUE)
-RECORD_BYTES = len(REPLY) + 22  # in TLS 1.3
-
-pytestmark = pytest.mark.parametrize("io", BACKENDS)
-
-
-@pytest.fixture(autouse=True, params=[50_000, 400_000])
-def send_buffer(request):
-    """The server makes room in the small one by enlarging it, and must wait with the large one."""
-    setting = Path("/proc/sys/net/ipv4/tcp_wmem")
-    before = setting.read_text()
-    setting.write_text(f"4096 {request.param} {request.param}")
-    yield
-    setting.write_text(before)
+RECORD_OVERHEAD_BYTES = 22  # in TLS 1.3
 
 
 def bytes_given_to_tcp(server, client):
@@ -46,58 +32,87 @@ class FullSocket:
     def __init__(self, service, certificates):
         self.service, server = service, service.start()
         self.other = certificates.connect(server)
-        self.client = certificates.connect(server, receive_buffer=4096, segment_size=1400)
-        self.client.set(b"k", VALUE)
-        assert self.other.stats()["ssl_kernel_senders"] == 2
-        self.count = 0
-        while bytes_given_to_tcp(server, self.client) >= self.count * RECORD_BYTES:
+        for size in range(len(VALUE), 10_000, -700):
+            self.client = certificates.connect(server, receive_buffer=4096, segment_size=1400)
+            if self._fill(VALUE[:size]):
+                assert self.other.stats()["ssl_kernel_senders"] >= 2
+                return
+            self.client.close()
+        pytest.fail("the socket always filled between two records")
+
+    def _fill(self, value):
+        self.client.set(b"k", value)
+        reply = b"VALUE k 0 %d\r\n%s\r\nEND\r\n" % (len(value), value)
+        record_bytes, gets = len(reply) + RECORD_OVERHEAD_BYTES, self.other.stats()["cmd_get"]
+        count = missing_bytes = 0
+        while missing_bytes <= 0:
             self.client.send(b"get k\r\n")
-            self.count += 1
-            wait_until(lambda: self.other.stats()["cmd_get"] == self.count)
+            count += 1
+            wait_until(lambda wanted=gets + count: self.other.stats()["cmd_get"] == wanted)
             self.other.exchange(b"mn\r\n", b"MN\r\n")  # so the only worker has sent the reply
+            given_bytes = bytes_given_to_tcp(self.service.server, self.client)
+            missing_bytes = count * record_bytes - given_bytes
+        self.replies = reply * count
+        return missing_bytes < record_bytes
 
-    def check_the_rest(self):
-        assert self.client.read_to_end() == REPLY * self.count
+    def read_after_the_close(self):
+        wait_until(lambda: self.other.stats()["curr_connections"] == 1, "the close")
+        return self.client.read_to_end()
 
 
-@pytest.fixture
-def fill(start_server, public_dir, certificates, io):
+@pytest.fixture(params=BACKENDS)
+def fill(request, start_server, public_dir, certificates):
     def make(*settings):
         flags = certificates.flags("ssl_kernel_tls", *settings)
-        options = {"io": io, "udp": False, "workers": 1}
+        options = {"io": request.param, "udp": False, "workers": 1}
         service = Service(start_server, public_dir / "handover", flags, options)
         return FullSocket(service, certificates)
 
     return make
 
 
-@pytest.mark.parametrize("hands_over", [False, True], ids=["", "hand-over"])
-def test_quit(fill, hands_over):
+@pytest.fixture(autouse=True)
+def sysctl():
+    """Newer kernels allow a buffer that takes long to fill, so it sets the older default."""
+    before = {}
+
+    def change(name, value):
+        path = Path("/proc/sys/net", name)
+        before[path] = path.read_text()
+        path.write_text(str(value))
+
+    change("core/wmem_max", 212_992)
+    yield change
+    for path, value in before.items():
+        path.write_text(value)
+
+
+@pytest.mark.parametrize("condition", ["plain", "hand-over", "notsent_lowat"])
+def test_quit(fill, sysctl, condition):
+    if condition == "notsent_lowat":
+        sysctl("ipv4/tcp_notsent_lowat", 16384)
     full = fill()
-    full.client.send(b"quit\r\n")
-    full.other.exchange(b"mn\r\n", b"MN\r\n")
-    if hands_over:
+    if condition == "hand-over":
         full.service.hand_over()
-    full.check_the_rest()
+    full.client.send(b"quit\r\n")
+    assert full.read_after_the_close() == full.replies
 
 
 def test_half_close(fill):
     full = fill()
     full.client.socket.shutdown(socket.SHUT_WR)
-    full.other.exchange(b"mn\r\n", b"MN\r\n")
-    full.check_the_rest()
+    assert full.read_after_the_close() == full.replies
 
 
-def test_graceful_stop(fill):
+def test_idle_timeout(fill):
+    full = fill("idle_timeout=8")
+    assert full.read_after_the_close() == full.replies
+    assert full.other.stats()["idle_kicks"] == 1
+
+
+@pytest.mark.parametrize("stop", [signal.SIGUSR1, signal.SIGTERM])
+def test_stop(fill, stop):
     full = fill()
-    full.service.server.process.send_signal(signal.SIGUSR1)
-    full.other.socket.settimeout(1)
-    with contextlib.suppress(TimeoutError):  # a server that does not wait has gone by then
-        full.other.read_to_end()
-    full.check_the_rest()
+    full.service.server.process.send_signal(stop)
     assert full.service.server.wait_exit() == 0
-
-
-def test_a_client_that_never_reads_is_still_closed_when_idle(fill):
-    full = fill("idle_timeout=3")
-    wait_until(lambda: full.other.stats()["curr_connections"] == 1, "the close")
+    assert full.client.read_to_end() == full.replies

@@ -380,15 +380,6 @@ void stalls_kick_idle(struct clients *clients, uint64_t now_ns, uint64_t timeout
     }
 }
 
-/* A close would then cost it close_notify, and with kernel TLS the end of its last reply. */
-static bool tls_lacks_room(const struct client *client)
-{
-    struct pollfd event = {client->connection.stream.fd, POLLOUT, 0};
-
-    return client->listener->security != SECURITY_NONE && !client_is_in_repair(client) &&
-           poll(&event, 1, 0) == 0;
-}
-
 bool stalls_any_in_progress(struct clients *clients)
 {
     bool found = false;
@@ -398,7 +389,7 @@ bool stalls_any_in_progress(struct clients *clients)
 
         if (!client)
             continue;
-        found = (LOAD_RELAXED(&client->connection.in_request) || tls_lacks_room(client)) &&
+        found = LOAD_RELAXED(&client->connection.in_request) &&
                 !session_is_watcher(&client->connection.session);
         clients_give_back(clients, client);
     }

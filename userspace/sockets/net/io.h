@@ -14,7 +14,7 @@ struct io_stream {
     struct transport transport;
     int fd;
     /* Its last send took nothing. Only then does a send wait for room, so that whoever is above
-     * hears that the client is behind. So sends with no parts are a way to wait for room. */
+     * hears that the client is behind. */
     bool is_full;
     struct list_node node; /* among those that the back end has yet to report on */
     /* Only the epoll back end uses these. */

@@ -124,7 +124,7 @@ static ssize_t uring_send(struct transport *transport, struct io *io, const stru
     struct uring *uring = uring_of(io);
     int flags = MSG_NOSIGNAL | (stream->is_full ? 0 : MSG_DONTWAIT);
 
-    if (count != 1 && uring->gathered_count == GATHERED_SENDS)
+    if (count > 1 && uring->gathered_count == GATHERED_SENDS)
         submit_all(uring);
 
     struct io_uring_sqe *entry = next_entry(uring);
@@ -138,8 +138,6 @@ static ssize_t uring_send(struct transport *transport, struct io *io, const stru
         slot->message = (struct msghdr){.msg_iov = slot->parts, .msg_iovlen = count};
         io_uring_prep_sendmsg(entry, stream->fd, &slot->message, flags);
     }
-    if (UNLIKELY(count == 0))
-        entry->ioprio |= IORING_RECVSEND_POLL_FIRST; /* or it would succeed on a full socket */
     entry->user_data = tag(stream, OPERATION_SEND);
     return TRANSPORT_PENDING;
 }

@@ -48,6 +48,5 @@
  */
 #define TLS_MOST_RECORDS_WITHOUT_DATA 8
 #define TLS_MOST_ANSWER_BYTES 1024
-/* A socket is writable when a third of its buffer is free. A third of this holds a whole record,
- * even in the smallest segments. */
-#define TLS_CLOSING_BUFFER_BYTES (256 << 10)
+/* The send buffer of a socket that the kernel encrypts for, if net.core.wmem_max allows it. */
+#define TLS_KERNEL_BUFFER_BYTES (4 << 20)

@@ -1,10 +1,9 @@
 #include "sockets/tls/stream.h"
 
-#include <linux/tls.h>
-#include <poll.h>
 #include <sys/socket.h>
 
 #include "sockets/net/limits.h"
+#include "sockets/tls/kernel.h"
 #include "sockets/tls/stream_state.h"
 
 /* A stream keeps a buffer up to this size between replies, so that small ones allocate nothing. */
@@ -46,11 +45,9 @@ void tls_stream_publish(struct tls_stream *stream)
     if (buffer_length(&stream->partial) == 0 || stream->input_ended)
         buffer_free(&stream->partial);
     transport->has_partial_input = buffer_length(&stream->partial) > 0;
-    transport->has_unsent = stream->awaits_room ||
-                            buffer_length(&stream->encrypted) + buffer_length(&stream->unsent) > 0;
-    transport->held_bytes = stream->encrypted.capacity + stream->unsent.capacity +
-                            stream->partial.capacity +
-                            (stream->awaits_room ? RECORD_TEXT_BYTES : 0);
+    transport->has_unsent = buffer_length(&stream->encrypted) + buffer_length(&stream->unsent) > 0;
+    transport->held_bytes =
+        stream->encrypted.capacity + stream->unsent.capacity + stream->partial.capacity;
 }
 
 /* Writing records. */
@@ -70,24 +67,6 @@ static void write_record(struct tls_stream *stream, uint8_t type, struct record_
         tls_stream_fail_in_openssl(stream);
 }
 
-/* The kernel is told a record's type in a control message. If the socket is full, the alert is
- * lost, so end_output() waits for room. */
-static void send_alert_by_kernel(const struct tls_stream *stream, struct iovec *alert)
-{
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(1)] = {0};
-    struct msghdr message = {.msg_iov = alert,
-                             .msg_iovlen = 1,
-                             .msg_control = control,
-                             .msg_controllen = sizeof(control)};
-    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-
-    header->cmsg_len = CMSG_LEN(1);
-    header->cmsg_level = SOL_TLS;
-    header->cmsg_type = TLS_SET_RECORD_TYPE;
-    *CMSG_DATA(header) = SSL3_RT_ALERT;
-    sendmsg(stream->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-}
-
 static void write_alert(struct tls_stream *stream, uint8_t level, uint8_t description)
 {
     struct iovec alert = {(uint8_t[]){level, description}, 2};
@@ -95,7 +74,7 @@ static void write_alert(struct tls_stream *stream, uint8_t level, uint8_t descri
     if (!stream->kernel_encrypts)
         write_record(stream, SSL3_RT_ALERT, &(struct record_text){&alert, 0}, alert.iov_len);
     else if (!stream->output_ended)
-        send_alert_by_kernel(stream, &alert);
+        kernel_tls_send_alert(stream->fd, &alert);
 }
 
 /* Returns how much of the text it took. */
@@ -342,33 +321,14 @@ static ssize_t send_parts(struct transport *transport, struct io *io, const stru
     return end_send(stream, result);
 }
 
-static void enlarge_send_buffer(const struct tls_stream *stream)
-{
-    int bytes = 0, half = TLS_CLOSING_BUFFER_BYTES / 2; /* the kernel doubles it */
-
-    getsockopt(stream->fd, SOL_SOCKET, SO_SNDBUF, &bytes, &(socklen_t){sizeof(bytes)});
-    if (bytes < TLS_CLOSING_BUFFER_BYTES)
-        setsockopt(stream->fd, SOL_SOCKET, SO_SNDBUF, &half, sizeof(half));
-}
-
-/* The kernel takes a record even if TCP has room for only a part, and drops the rest if the socket
- * is shut down. Sending close_notify pushes that rest out first, provided that it fits. */
-static bool kernel_has_room_to_end(const struct tls_stream *stream)
-{
-    enlarge_send_buffer(stream);
-    return poll(&(struct pollfd){stream->fd, POLLOUT, 0}, 1, 0) > 0;
-}
-
 static void end_output(struct transport *transport)
 {
     struct tls_stream *stream = stream_of(transport);
 
-    stream->awaits_room =
-        stream->kernel_encrypts && !stream->output_ended && !kernel_has_room_to_end(stream);
-    if (!stream->awaits_room) {
-        write_alert(stream, SSL3_AL_WARNING, SSL_AD_CLOSE_NOTIFY);
-        stream->output_ended = true;
-    }
+    if (stream->kernel_encrypts)
+        kernel_tls_release_room(stream->fd);
+    write_alert(stream, SSL3_AL_WARNING, SSL_AD_CLOSE_NOTIFY);
+    stream->output_ended = true;
     tls_stream_publish(stream);
 }
 
@@ -396,9 +356,7 @@ void tls_stream_notify_close(struct tls_stream *stream)
     struct buffer *records = &stream->encrypted;
 
     if (stream->established && !stream->output_ended && buffer_length(&stream->unsent) == 0) {
-        if (stream->kernel_encrypts)
-            enlarge_send_buffer(stream);
-        write_alert(stream, SSL3_AL_WARNING, SSL_AD_CLOSE_NOTIFY);
+        end_output(&stream->transport);
         if (buffer_length(records) > 0)
             send(stream->fd, buffer_bytes(records), buffer_length(records),
                  MSG_DONTWAIT | MSG_NOSIGNAL);

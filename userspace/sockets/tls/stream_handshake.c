@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/log.h"
+#include "sockets/tls/kernel.h"
 #include "sockets/tls/stream_state.h"
 
 int tls_verify_flags(enum tls_verify_mode mode)
@@ -212,6 +213,8 @@ static enum tls_progress establish(struct tls_stream *stream)
         tls_stream_fail_in_openssl(stream);
         return release(stream);
     }
+    if (stream->kernel_encrypts)
+        kernel_tls_reserve_room(stream->fd);
     stream->established = true;
     count_success(stream);
     /* Otherwise OpenSSL would drop the session from its cache, as one that ended badly. */

@@ -24,7 +24,6 @@ struct tls_stream {
     uint8_t key_update[KEY_UPDATE_BYTES], key_update_bytes; /* it may span records */
     bool established, has_certificate, kernel_decrypts, kernel_encrypts;
     bool input_ended, output_ended;
-    bool awaits_room; /* to end its output, since the kernel may still hold part of a record */
     char *failure;
     int fd;
 
