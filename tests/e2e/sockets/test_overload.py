@@ -19,6 +19,15 @@ PING = b"mn\r\n", b"MN\r\n"
 SETUPS = [("xdp", "uring"), ("socket", "epoll"), ("off", "uring"), ("off", "epoll")]
 
 
+def wait_until_it_rests(server):
+    def rests():
+        before = server.cpu_seconds()
+        time.sleep(0.2)
+        return server.cpu_seconds() - before < 0.03
+
+    wait_until(rests, "the server to stop retrying in a loop")
+
+
 def megabyte(number):
     return b"%09d," % number * 100_000
 
@@ -159,13 +168,7 @@ def test_running_out_of_descriptors(start_server, steering, io):
     server.udp().exchange(*PING)
     assert good.stats()["curr_connections"] < 200
     wait_until(lambda: "open files" in server.log or "descriptors" in server.log, "a warning")
-
-    def rests():
-        before = server.cpu_seconds()
-        time.sleep(0.2)
-        return server.cpu_seconds() - before < 0.03
-
-    wait_until(rests, "the server to stop retrying in a loop")
+    wait_until_it_rests(server)
     for client in crowd:
         client.close()
     wait_until(lambda: good.stats()["curr_connections"] == 1, "the crowd to go")
@@ -260,3 +263,19 @@ def test_a_udp_flood_is_shed_while_tcp_is_served(start_server, steering, io):
     assert SANITIZED or server.rss_bytes("VmHWM") < 160 * MEBIBYTE
     wait_for_udp_to_drain(server)
     play_datagrams(server, rounds=20)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("steering", "io"), SETUPS)
+def test_slow_readers_that_have_half_closed_leave_the_workers_asleep(start_server, steering, io):
+    server, value = start_server(steering=steering, io=io), b"0123456789" * 90_000
+    good = server.connect()
+    assert good.set(b"k", value) == STORED
+    readers = [server.connect(receive_buffer=4096, segment_size=1400) for _ in range(8)]
+    for reader in readers:
+        reader.send(b"get k\r\n" * 6)
+        reader.socket.shutdown(socket.SHUT_WR)
+        assert reader.socket.recv(1, socket.MSG_PEEK)
+    wait_until_it_rests(server)
+    assert good.stats()["curr_connections"] == len(readers) + 1
+    assert readers[0].read_to_end() == b"VALUE k 0 900000\r\n%s\r\nEND\r\n" % value * 6

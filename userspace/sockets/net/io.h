@@ -17,10 +17,10 @@ struct io_stream {
      * hears that the client is behind. */
     bool is_full;
     struct list_node node; /* among those that the back end has yet to report on */
+    uint32_t interest;     /* the events for which it is in the back end's epoll set */
     /* Only the epoll back end uses these. */
     uint8_t wants, due;
     uint8_t mode; /* enum receive_mode */
-    uint32_t interest;
     int send_result;
 };
 

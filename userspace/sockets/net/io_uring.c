@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "sockets/net/io.h"
@@ -23,6 +24,7 @@
 #define BUFFER_GROUP 0
 #define GATHERED_SENDS 16
 #define COMPLETIONS_PER_POLL 256
+#define ROOM_EVENTS_PER_POLL 64
 
 /* The low bits of a request's user_data say what it is. The rest is the address of its stream or
  * watch. */
@@ -44,6 +46,10 @@ struct uring {
     unsigned recent_receives; /* that have not yet earned a buffer; at most `buffers_in_use` */
     uint16_t unused[RECEIVE_BUFFERS]; /* from index `buffers_in_use` on, those that it lacks */
     struct list starved; /* streams whose receive found no buffer, and have yet to be told */
+    /* An epoll set of the streams that wait for room. The ring itself cannot wait for that: it ends
+     * any wait on a socket whose peer has half-closed, so the worker would spin. */
+    struct io_notifier room;
+    unsigned awaiting_room;
     /* The descriptions of sends in several parts. They must last until they are submitted, when the
      * kernel copies them. */
     struct {
@@ -117,13 +123,34 @@ static void uring_cancel_receive(struct transport *transport, struct io *io)
     cancel(uring_of(io), tag(stream, OPERATION_RECEIVE));
 }
 
+static ssize_t await_room(struct uring *uring, struct io_stream *stream)
+{
+    struct epoll_event event = {.events = EPOLLOUT, .data.ptr = stream};
+
+    if (epoll_ctl(uring->room.fd, EPOLL_CTL_ADD, stream->fd, &event) != 0)
+        return -errno;
+    stream->interest = EPOLLOUT;
+    uring->awaiting_room++;
+    io_arm(&uring->io, &uring->room);
+    return TRANSPORT_PENDING;
+}
+
+static void stop_awaiting_room(struct uring *uring, struct io_stream *stream)
+{
+    epoll_ctl(uring->room.fd, EPOLL_CTL_DEL, stream->fd, NULL);
+    stream->interest = 0;
+    uring->awaiting_room--;
+}
+
 static ssize_t uring_send(struct transport *transport, struct io *io, const struct iovec *parts,
                           unsigned count)
 {
     struct io_stream *stream = io_stream_of(transport);
     struct uring *uring = uring_of(io);
-    int flags = MSG_NOSIGNAL | (stream->is_full ? 0 : MSG_DONTWAIT);
+    int flags = MSG_NOSIGNAL | MSG_DONTWAIT;
 
+    if (UNLIKELY(stream->is_full))
+        return await_room(uring, stream);
     if (count > 1 && uring->gathered_count == GATHERED_SENDS)
         submit_all(uring);
 
@@ -146,7 +173,14 @@ static void uring_cancel_send(struct transport *transport, struct io *io)
 {
     struct io_stream *stream = io_stream_of(transport);
 
-    cancel(uring_of(io), tag(stream, OPERATION_SEND));
+    if (!stream->interest)
+        return;
+    stop_awaiting_room(uring_of(io), stream);
+
+    struct io_uring_sqe *entry = next_entry(uring_of(io));
+
+    io_uring_prep_nop(entry); /* which ends as a send of no bytes */
+    entry->user_data = tag(stream, OPERATION_SEND);
 }
 
 static void uring_arm(struct io *io, struct io_notifier *watch)
@@ -225,7 +259,7 @@ static void report(struct uring *uring, const struct io_uring_cqe *completion)
             recycle_buffer(uring, buffer_id);
         break;
     case OPERATION_SEND:
-        if (result == -EAGAIN || result == -ECANCELED || result == -EINTR)
+        if (result == -EAGAIN || result == -EINTR)
             result = 0;
         ((struct io_stream *)object)->is_full = result == 0;
         transport_sent(&((struct io_stream *)object)->transport, result);
@@ -251,6 +285,22 @@ static unsigned report_starved(struct uring *uring)
     return count;
 }
 
+static void report_room(struct uring *uring)
+{
+    struct epoll_event events[ROOM_EVENTS_PER_POLL];
+    int count = epoll_wait(uring->room.fd, events, ROOM_EVENTS_PER_POLL, 0);
+
+    for (int i = 0; i < count; i++) {
+        struct io_stream *stream = events[i].data.ptr;
+
+        stop_awaiting_room(uring, stream);
+        stream->is_full = false;
+        transport_sent(&stream->transport, 0);
+    }
+    if (uring->awaiting_room > 0)
+        io_arm(&uring->io, &uring->room);
+}
+
 static unsigned uring_poll(struct io *io, uint64_t timeout_ns)
 {
     struct uring *uring = uring_of(io);
@@ -274,6 +324,8 @@ static unsigned uring_poll(struct io *io, uint64_t timeout_ns)
     for (unsigned i = 0; i < count; i++)
         report(uring, completions[i]);
     io_uring_cq_advance(ring, count);
+    if (UNLIKELY(uring->awaiting_room > 0) && !uring->room.armed)
+        report_room(uring);
     return LIKELY(list_is_empty(&uring->starved)) ? count : count + report_starved(uring);
 }
 
@@ -284,6 +336,8 @@ static void uring_destroy(struct io *io)
     /* Pending receives run only when this thread asks for completions, so none can write to the
      * buffers after they are unmapped. */
     io_uring_queue_exit(&uring->ring);
+    if (uring->room.fd >= 0)
+        close(uring->room.fd);
     if (uring->mapped_bytes > 0)
         munmap(uring->buffer_ring, uring->mapped_bytes);
     free(uring);
@@ -318,6 +372,7 @@ static int register_buffers(struct uring *uring, unsigned count)
 int uring_restrict(struct io_uring *ring)
 {
     const struct io_uring_restriction allowed[] = {
+        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_NOP},
         {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_RECV},
         {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_SEND},
         {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_SENDMSG},
@@ -365,8 +420,10 @@ int io_create_uring(struct io **out, bool tiny)
         return error;
     }
     uring->io = (struct io){.ops = &ops};
-    error = register_buffers(uring, tiny ? TINY_ENTRIES : RECEIVE_BUFFERS)
-                ?: uring_restrict(&uring->ring);
+    uring->room.fd = epoll_create1(EPOLL_CLOEXEC);
+    error = uring->room.fd < 0 ? -errno : 0;
+    error = error ?: register_buffers(uring, tiny ? TINY_ENTRIES : RECEIVE_BUFFERS);
+    error = error ?: uring_restrict(&uring->ring);
     if (error) {
         uring_destroy(&uring->io);
         return error;

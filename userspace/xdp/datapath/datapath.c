@@ -10,9 +10,8 @@
 #include "steering/steer/bell.h"
 #include "steering/steer/xdp.h"
 
-#define DESCRIPTORS_PER_WORKER                                        \
-    5 /* its ring, its wake-up, its bells, a sweep set, its CPU times \
-       */
+/* Its ring, its epoll set, its wake-up, its bells, a sweep set and its CPU times. */
+#define DESCRIPTORS_PER_WORKER 6
 #define FIXED_DESCRIPTORS 96
 
 _Static_assert(LISTEN_MAX_ENDPOINTS <= STEER_MAX_UDP_PORTS, "XDP must know every port");
