@@ -18,6 +18,10 @@ from stages import GUESTS, STAGES, Stage
 from harness import BUILD, IS_ROOT, REPOSITORY
 
 PROGRAMS = ("busybox", "cpio", "depmod")
+# An emulated CPU now and then runs a breakpoint that the booting kernel has already patched out.
+# init.sh begins by loading modules, so with none loaded nothing of ours can be the cause.
+EMULATION_CRASH = ("int3: 0000", "Modules linked in:\n")
+BOOT_TRIES = 3
 PREAMBLE = """\
 export KEYSTEER_BUILD={build} KEYSTEER_TIME_SCALE=10 CI=true PYTHONPATH=tests/e2e:tests/vm
 export PYTHONDONTWRITEBYTECODE=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
@@ -53,8 +57,13 @@ def run_stages(guest_name, hardware, stages, timeout_s):
     log.parent.mkdir(parents=True, exist_ok=True)
     guest = GUESTS[guest_name]
     build = BUILD / "arm64" if guest.processor == ARM64 else BUILD
-    boot(guest, hardware, job_for(stages, build), log, timeout_s)
-    found = read_verdicts(log.read_text(errors="replace"))
+    for _ in range(BOOT_TRIES):
+        boot(guest, hardware, job_for(stages, build), log, timeout_s)
+        console = log.read_text(errors="replace")
+        if not all(sign in console for sign in EMULATION_CRASH):
+            break
+        print(f"{guest_name} crashed in the emulator before its first process", flush=True)
+    found = read_verdicts(console)
     verdicts = {name: found.get(name, "DID NOT FINISH") for name in (*stages, "kernel-log")}
     for name, verdict in verdicts.items():
         print(f"{guest_name} {name}: {verdict}", flush=True)

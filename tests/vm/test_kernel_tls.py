@@ -1,5 +1,6 @@
 """The kernel's TLS can hold the end of a record back from TCP. An orderly close must send it."""
 
+import contextlib
 import random
 import signal
 import socket
@@ -14,16 +15,20 @@ VALUE = random.Random(1).randbytes(16_000)
 RECORD_OVERHEAD_BYTES = 22  # in TLS 1.3
 
 
-def bytes_given_to_tcp(server, client):
-    """Those that are queued at either end. One that awaits its ACK counts twice."""
+def tcp_queues(server, client):
+    """The bytes in the send queue and the receive queue of each end, by its port."""
     ports = {server.port, client.socket.getsockname()[1]}
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    return sum(
-        int(queue, 16)
+    return {
+        int(row[1][-4:], 16): [int(queue, 16) for queue in row[4].split(":")]
         for row in rows
         if {int(address[-4:], 16) for address in row[1:3]} == ports
-        for queue in row[4].split(":")
-    )
+    }
+
+
+def bytes_given_to_tcp(server, client):
+    """One that awaits its ACK counts twice."""
+    return sum(map(sum, tcp_queues(server, client).values()))
 
 
 class FullSocket:
@@ -78,8 +83,10 @@ def sysctl():
 
     def change(name, value):
         path = Path("/proc/sys/net", name)
-        before[path] = path.read_text()
+        old = path.read_text()
+        before.setdefault(path, old)
         path.write_text(str(value))
+        return old
 
     change("core/wmem_max", 212_992)
     yield change
@@ -116,3 +123,33 @@ def test_stop(fill, stop):
     full.service.server.process.send_signal(stop)
     assert full.service.server.wait_exit() == 0
     assert full.client.read_to_end() == full.replies
+
+
+@contextlib.contextmanager
+def megabytes_in_tcp():
+    """The kernel's count of TCP's memory lags by up to a megabyte for each CPU."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as senders:
+        for _ in range(8):
+            sender = senders.enter_context(socket.create_connection(listener.getsockname()))
+            sender.send(bytes(2 << 20), socket.MSG_DONTWAIT)
+        yield
+
+
+@pytest.mark.parametrize("io", BACKENDS)
+@pytest.mark.parametrize("settings", [[], ["ssl_kernel_tls"]], ids=str)
+def test_a_worker_sleeps_while_tcp_has_no_memory(start_server, certificates, sysctl, io, settings):
+    server = start_server(*certificates.flags(*settings), io=io, udp=False, workers=1)
+    client = certificates.connect(server, receive_buffer=4096, segment_size=1400)
+    client.set(b"k", VALUE)
+    client.send(b"get k\r\n")
+    wait_until(lambda: bytes_given_to_tcp(server, client) > len(VALUE))
+    with megabytes_in_tcp():
+        server.process.send_signal(signal.SIGSTOP)  # the requests too need memory, to arrive
+        client.send(b"get k\r\n" * 30 + b"quit\r\n")
+        limits = sysctl("ipv4/tcp_mem", "1 1 1")
+        server.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: tcp_queues(server, client)[server.port][1] == 0, "the server to read")
+        server.wait_until_it_rests()
+        assert bytes_given_to_tcp(server, client) < 6 * len(VALUE), "memory was not short"
+        sysctl("ipv4/tcp_mem", limits)
+    assert client.read_to_end() == b"VALUE k 0 %d\r\n%s\r\nEND\r\n" % (len(VALUE), VALUE) * 31

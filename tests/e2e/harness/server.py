@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from .environment import BUILD, IS_ROOT, free_port, need_memcached, scaled, wait_until
@@ -132,6 +133,14 @@ class Server:
     def cpu_seconds(self):
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def wait_until_it_rests(self):
+        def rests():
+            before = self.cpu_seconds()
+            time.sleep(0.2)
+            return self.cpu_seconds() - before < 0.03
+
+        wait_until(rests, "the server to stop retrying in a loop")
 
     def threads(self):
         """Thread ids by name."""

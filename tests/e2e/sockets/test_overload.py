@@ -19,15 +19,6 @@ PING = b"mn\r\n", b"MN\r\n"
 SETUPS = [("xdp", "uring"), ("socket", "epoll"), ("off", "uring"), ("off", "epoll")]
 
 
-def wait_until_it_rests(server):
-    def rests():
-        before = server.cpu_seconds()
-        time.sleep(0.2)
-        return server.cpu_seconds() - before < 0.03
-
-    wait_until(rests, "the server to stop retrying in a loop")
-
-
 def megabyte(number):
     return b"%09d," % number * 100_000
 
@@ -168,7 +159,7 @@ def test_running_out_of_descriptors(start_server, steering, io):
     server.udp().exchange(*PING)
     assert good.stats()["curr_connections"] < 200
     wait_until(lambda: "open files" in server.log or "descriptors" in server.log, "a warning")
-    wait_until_it_rests(server)
+    server.wait_until_it_rests()
     for client in crowd:
         client.close()
     wait_until(lambda: good.stats()["curr_connections"] == 1, "the crowd to go")
@@ -276,6 +267,6 @@ def test_slow_readers_that_have_half_closed_leave_the_workers_asleep(start_serve
         reader.send(b"get k\r\n" * 6)
         reader.socket.shutdown(socket.SHUT_WR)
         assert reader.socket.recv(1, socket.MSG_PEEK)
-    wait_until_it_rests(server)
+    server.wait_until_it_rests()
     assert good.stats()["curr_connections"] == len(readers) + 1
     assert readers[0].read_to_end() == b"VALUE k 0 900000\r\n%s\r\nEND\r\n" % value * 6

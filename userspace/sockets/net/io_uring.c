@@ -285,7 +285,7 @@ static unsigned report_starved(struct uring *uring)
     return count;
 }
 
-static void report_room(struct uring *uring)
+static unsigned report_room(struct uring *uring)
 {
     struct epoll_event events[ROOM_EVENTS_PER_POLL];
     int count = epoll_wait(uring->room.fd, events, ROOM_EVENTS_PER_POLL, 0);
@@ -299,6 +299,7 @@ static void report_room(struct uring *uring)
     }
     if (uring->awaiting_room > 0)
         io_arm(&uring->io, &uring->room);
+    return count > 0 ? count : 0;
 }
 
 static unsigned uring_poll(struct io *io, uint64_t timeout_ns)
@@ -325,7 +326,7 @@ static unsigned uring_poll(struct io *io, uint64_t timeout_ns)
         report(uring, completions[i]);
     io_uring_cq_advance(ring, count);
     if (UNLIKELY(uring->awaiting_room > 0) && !uring->room.armed)
-        report_room(uring);
+        count += report_room(uring);
     return LIKELY(list_is_empty(&uring->starved)) ? count : count + report_starved(uring);
 }
 

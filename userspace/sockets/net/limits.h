@@ -50,3 +50,5 @@
 #define TLS_MOST_ANSWER_BYTES 1024
 /* The send buffer of a socket that the kernel encrypts for, if net.core.wmem_max allows it. */
 #define TLS_KERNEL_BUFFER_BYTES (4 << 20)
+/* A wait for room takes two or three sends in a row that move nothing. */
+#define TLS_MOST_EMPTY_SENDS 16

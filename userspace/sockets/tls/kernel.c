@@ -27,6 +27,16 @@ void kernel_tls_reserve_room(int fd)
         set_send_buffer(fd, allowed_bytes / 3 * 2);
 }
 
+/* When TCP is short of memory, the kernel shrinks a sender's buffer so that it waits. A buffer of a
+ * fixed size stays writable instead, and the worker would spin. So it is let go, and for good: each
+ * time that it was fixed again, the kernel would take one more record that it cannot send. */
+void kernel_tls_note_send(int fd, unsigned *empty_sends, bool took_bytes)
+{
+    *empty_sends = took_bytes ? 0 : *empty_sends + 1;
+    if (*empty_sends == TLS_MOST_EMPTY_SENDS)
+        setsockopt(fd, SOL_SOCKET, SO_BUF_LOCK, &(int){0}, sizeof(int));
+}
+
 void kernel_tls_release_room(int fd)
 {
     set_send_buffer(fd, TLS_KERNEL_BUFFER_BYTES);

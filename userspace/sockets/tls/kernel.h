@@ -4,10 +4,13 @@
  * Sending close_notify pushes that rest out first, provided that it fits. So part of the send
  * buffer is kept back for the close, which then never has to wait for the client. */
 #pragma once
+#include <stdbool.h>
 #include <sys/uio.h>
 
 /* Call it before the first reply. */
 void kernel_tls_reserve_room(int fd);
+/* Call it after each send. `empty_sends` is the socket's count, and starts at 0. */
+void kernel_tls_note_send(int fd, unsigned *empty_sends, bool took_bytes);
 /* Call it before close_notify. */
 void kernel_tls_release_room(int fd);
 /* The alert is lost if the socket is full. */

@@ -279,7 +279,7 @@ static void received(struct transport *transport, const char *bytes, ssize_t res
 /* Turns the result of a send of records into that of a send of text. */
 static ssize_t end_send(struct tls_stream *stream, ssize_t result)
 {
-    if (result < 0 || stream->kernel_encrypts)
+    if (result < 0)
         return result;
     buffer_consume(&stream->unsent, result);
     if (buffer_length(&stream->unsent) == 0 && stream->unsent.capacity > KEPT_BUFFER_BYTES)
@@ -290,8 +290,13 @@ static ssize_t end_send(struct tls_stream *stream, ssize_t result)
 
 static void sent(struct transport *transport, ssize_t result, size_t wire_bytes)
 {
-    transport->above->ops->sent(transport->above, end_send(stream_of(transport), result),
-                                wire_bytes);
+    struct tls_stream *stream = stream_of(transport);
+
+    if (stream->kernel_encrypts)
+        kernel_tls_note_send(stream->fd, &stream->empty_sends, result > 0);
+    else
+        result = end_send(stream, result);
+    transport->above->ops->sent(transport->above, result, wire_bytes);
 }
 
 /* It takes no more text while earlier records are unsent. */

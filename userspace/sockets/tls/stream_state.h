@@ -24,6 +24,7 @@ struct tls_stream {
     uint8_t key_update[KEY_UPDATE_BYTES], key_update_bytes; /* it may span records */
     bool established, has_certificate, kernel_decrypts, kernel_encrypts;
     bool input_ended, output_ended;
+    unsigned empty_sends; /* see kernel_tls_note_send() */
     char *failure;
     int fd;
 
