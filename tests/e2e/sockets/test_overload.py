@@ -5,7 +5,6 @@ import ctypes
 import os
 import select
 import socket
-import time
 from pathlib import Path
 
 import pytest
