@@ -89,30 +89,28 @@ def test_a_pool_with_five_requests_a_second_on_each_connection(start_server, net
     assert not alarms(network.server, network.client)
 
 
-@pytest.mark.parametrize("value_bytes", [200, 8_000])
-def test_a_lone_request_wakes_one_thread_once(start_server, value_bytes):
-    """Its reply's ACK and timer would wake three more, and cost more than the kernel's TCP."""
+@pytest.mark.parametrize(("value_bytes", "most_wake_ups"), [(200, 1), (8_000, 2)])
+def test_a_lone_request_wakes_only_its_worker(start_server, value_bytes, most_wake_ups):
+    """The ACK wakes nobody. A reply of several segments has a loss timer, which wakes the worker
+    once more if the client is too slow to acknowledge before the worker sleeps."""
     server, value, count = start_server(steering="xdp", workers=1), bytes(value_bytes), 20
     client = server.connect()
     client.set(b"k", value)
     lift(server, client)
     time.sleep(0.2)
-    statuses = [
-        task / "status"
-        for task in Path(f"/proc/{server.pid}/task").iterdir()
-        if (task / "comm").read_text().startswith(("ks-worker", "ks-lifter"))
-    ]
+    threads = {(t / "comm").read_text(): t for t in Path(f"/proc/{server.pid}/task").iterdir()}
 
-    def sleeps():
-        texts = (status.read_text() for status in statuses)
-        return sum(int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", t)[1]) for t in texts)
+    def sleeps(name):
+        status = (threads[name + "\n"] / "status").read_text()
+        return int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", status)[1])
 
     with stats_growth(server) as growth:
-        before = sleeps()
+        worker, lifter = sleeps("ks-worker-0"), sleeps("ks-lifter")
         for _ in range(count):
             assert client.get(b"k") == value
             time.sleep(0.07)
-        assert len(statuses) == 2 and sleeps() - before < 1.6 * count
+        assert sleeps("ks-worker-0") - worker < (most_wake_ups + 0.6) * count
+        assert sleeps("ks-lifter") - lifter < count / 2
     assert growth["tcp_requests_lifted"] == count
     assert growth["bpf_xdp_lifted_noted"] > count / 2
 
