@@ -107,12 +107,15 @@ def test_a_hop_that_drops_large_packets_silently(start, network, lifting):
     server, value = start(), random.randbytes(5000)
     knowing, unknowing = server.connect(), server.connect()
     ports = ", ".join(str(client.socket.getsockname()[1]) for client in (knowing, unknowing))
-    add_rule(network.client, "input", f"tcp dport {{ {ports} }} meta length > 1200 drop")
+    # A wide packet crosses a veth uncut, so its length says nothing of its segments'.
+    sized = f"tcp dport {{ {ports} }} meta length"
+    add_rule(network.client, "input", f"{sized} 1201-1500 counter drop; {sized} > 1500 drop")
     assert knowing.set(b"k", value) == b"STORED\r\n" and knowing.get(b"k") == value
     if lifting == "on":
         lift(server, knowing)
-    assert knowing.get(b"k") == value
-    assert server.stats()["tcp_timeouts"] == 0
+        rule_and_its_count = network.client.run("nft", "list", "ruleset")
+        assert knowing.get(b"k") == value
+        assert network.client.run("nft", "list", "ruleset") == rule_and_its_count
 
     # The small TCP finds it out for itself too, and tells the kernel.
     if lifting == "on":
